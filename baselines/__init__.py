@@ -1,0 +1,1 @@
+"""Other methods behind the same API, with their published settings."""
