@@ -1,0 +1,67 @@
+"""The methods by name, and the papers' ablations as lists of (method, Config overrides)."""
+
+from typing import Any
+
+METHODS = {
+    "source": "baselines.base:Source",
+    "tent": "baselines.tent:Tent",
+    "cotta": "baselines.cotta:CoTTA",
+    "vida": "baselines.vida:ViDA",
+    "rem": "baselines.rem:REM",
+    "roid": "baselines.roid:ROID",
+    "cora": "d_align:CorA",
+    "dalign": "d_align:DAlign",
+    "moase": "moase_pp:MoASEPP",
+    "moasepp": "moase_pp:MoASEPP",
+    "oracle": "harness.oracle:Oracle",
+}
+DENSE = ("source", "tent", "cotta", "moase", "moasepp", "oracle")  # these can segment
+
+Grid = list[tuple[str, dict[str, Any]]]
+
+
+def vary(method: str, key: str, values: list, **fixed: Any) -> Grid:
+    return [(method, fixed | {key: value}) for value in values]
+
+
+def without(method: str, *keys: str) -> Grid:
+    return [(method, {}), *((method, {key: False}) for key in keys)]
+
+
+GRIDS: dict[str, Grid] = {
+    # MoASE++ Tables VI to IX and Fig. 8
+    "experts": vary("moase", "experts", [2, 4, 8, 16]),
+    "balance": [
+        *vary("moase", "top_experts", [4, 3, 2, 1, 0]),
+        *vary("moasepp", "top_experts", [4, 3, 2, 1, 0]),
+    ],
+    "modules": [
+        ("cotta", {}),
+        *vary("moase", "sdd", ["off", "token"], dar=False, asg=False),
+        ("moase", {"asg": False}),
+        ("moase", {}),
+        ("moasepp", {}),
+    ],
+    "opd": [
+        *vary("moasepp", "ema", [0.997, 0.998, 0.999]),
+        *vary("moasepp", "views", [1, 2, 3], temperature=2.0, opd_weight=0.3),
+        *vary("moasepp", "temperature", [2.0, 3.0]),
+        *vary("moasepp", "opd_weight", [0.5], temperature=2.0),
+    ],
+    "sdd": vary("moase", "sdd", ["token", "channel"]),
+    "rank": vary("moase", "rank", [24, 48, 96, 192]),
+    # D-Align Table 6
+    "dalign": without("dalign", "align_prompt", "image_prompt", "fr", "cora"),
+    # The stable recipes, less one part at a time
+    "moasepp-stable": [
+        *without("moasepp", "moe", "dar", "asg", "policy"),
+        *without("moasepp", "window", "skew_limit", "sharpen", "pull"),
+        ("moasepp", {"sdd": "off"}),
+        ("moasepp", {"ema": 0}),
+        ("moase", {}),
+    ],
+    "dalign-stable": without(
+        "dalign", "image_prompt", "fr", "cora", "align_steps", "erl_weight", "window", "skew_limit",
+        "sharpen", "pull",
+    ),
+}  # fmt: skip
