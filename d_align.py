@@ -20,10 +20,11 @@ Departures from the paper in both recipes:
 The stable recipe drops the second forward pass and the alignment prompt, and adds four mechanisms:
 - `window`: the target's statistics come from the latest images, not one batch, so any batch size
   works. The bank stores features less that mean, so entries from different domains agree.
-- `skew_limit`: alignment is wrong when the stream favours some classes, so both alignment and
-  the learning rate fade as the window looks less like an even mix.
-- `sharpen`: ECL's target is the aligned, sharpened prediction, so a shift's bias is not learned.
-- `pull`: trained weights decay towards their source values, which stops collapse.
+- `skew_limit`: alignment is wrong when the stream favours some classes, so alignment and the
+  learning rate fade as the window looks less like an even mix.
+- `sharpen`: all views learn the aligned, sharpened prediction, so a shift's bias is not learned.
+- `pull`: trained weights decay towards their source values, the faster the more skewed the
+  window looks, which stops collapse.
 """
 
 import copy
@@ -256,21 +257,24 @@ def recency(rows: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def trust(logits: Tensor, limit: float) -> Tensor:
-    """From 1 when recent logits (n, C) show a domain shift on an even mix of classes, down to 0.
+def evidence(logits: Tensor, limit: float) -> Tensor:
+    """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
 
-    A shift moves all images' logits alike, so removing their mean changes predictions but costs
-    little confidence. Skewed classes show in two ways: the logits of absent classes vary less than
-    the others, and removing the mean costs confidence without changing predictions.
+    Skewed classes move the mean logits as a domain shift does, but leave two marks: the logits of
+    rare classes vary less, and removing the mean costs confidence while changing few predictions.
+    With only two classes, nothing tells skew from shift.
     """
+    if not limit:
+        return logits.new_ones(2)
     weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
     centred = logits - (mean := weights @ logits)
     variance = weights @ centred.square() + 1e-12
     cost = weights @ (logits.amax(1) - centred.amax(1)) / variance.mean().sqrt()
     changed = weights @ (logits.argmax(1) != centred.argmax(1)).float()
-    skew = variance.log().std() + 0.1 * cost / (changed + 0.02)
-    shift = mean.square().mean() / variance.mean() / 0.3**2  # well under 1, it is sampling noise
-    return ((limit - skew) / 0.2).clamp(0, 1) * shift.clamp(max=1) * min(len(logits) / 64, 1)
+    skew = variance.log().std() + 0.1 * cost / (changed.clamp(max=0.3) + 0.02)
+    even = (limit - skew - 0.7 / (len(mean) - 1) ** 2) / 0.2
+    shifted = mean.square().sum() / variance.sum() / 0.3**2  # sampling noise alone gives about 1/4
+    return torch.stack([even, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
@@ -304,7 +308,7 @@ class Target(NamedTuple):
     logits: Tensor  # (n, C)
     mean: Tensor  # mu_t, (d,)
     rows: Tensor  # (n, d), from `moments`
-    trust: Tensor
+    evidence: Tensor  # (2,)
 
 
 class DAlign(nn.Module):
@@ -365,8 +369,7 @@ class DAlign(nn.Module):
         features = torch.cat([self.target.features, seen.features])[-count:]
         logits = torch.cat([self.target.logits, seen.views[0].detach()])[-count:]
         weights = recency(logits) if c.window else logits.new_full((count,), 1 / count)
-        share = trust(logits, c.skew_limit) if c.skew_limit else logits.new_ones(())
-        return Target(features, logits, *moments(features, weights), share)
+        return Target(features, logits, *moments(features, weights), evidence(logits, c.skew_limit))
 
     @torch.no_grad()
     def align(self, seen: Pass, target: Target) -> Tensor:
@@ -375,7 +378,7 @@ class DAlign(nn.Module):
         if not c.cora or len(target.features) < 2:
             return seen.views[0].detach()
         aligned = (z - target.mean) @ self.w + self.bank.moments()[0]
-        alpha = c.fusion * self.bank.ready(c.bank_ready) * target.trust
+        alpha = c.fusion * self.bank.ready(c.bank_ready) * target.evidence.prod()
         return seen.views[0] + alpha * (aligned - z) @ seen.head.T
 
     @torch.no_grad()
@@ -406,14 +409,17 @@ class DAlign(nn.Module):
         # Stage 1: masked consistency alignment.
         if self.learns:
             goal = self.align(seen, target) / c.sharpen if c.sharpen else views[0]
-            (ecl(goal, views[1:]) + c.erl_weight * erl(views, c.margin)).backward()
+            (
+                ecl(goal, views if c.sharpen else views[1:]) + c.erl_weight * erl(views, c.margin)
+            ).backward()
         norms = torch._foreach_norm([*views, *(p.grad for p in self.weights if p.grad is not None)])
         finite = torch.stack(norms).sum().isfinite()
-        usable, share = torch.stack([finite, target.trust]).tolist()  # the step's one host sync
+        usable, even, shifted = torch.cat([finite[None], target.evidence]).tolist()  # one host sync
         if not usable:
             return None
         size = min(len(x) / 32, 1) if c.pull else 1
-        self.descend(share * size**0.5)
+        need = max(2 * shifted**0.5 - 1, 0)  # on clean images, learning from masks costs accuracy
+        self.descend(even * need * size**0.5)
 
         # Stage 2: correlation alignment.
         if c.second_pass:
@@ -421,10 +427,10 @@ class DAlign(nn.Module):
                 target = self.observe(seen := self.look(x, second=True))
         if c.cora:
             self.remember(seen, target, resilience(views) if c.fr else 0)
-            self.fit(target.rows if c.align_prompt else target.rows.detach(), share * size)
+            self.fit(target.rows if c.align_prompt else target.rows.detach(), even * size)
         logits = self.align(seen, target) if self.steps or not c.window else seen.views[0].detach()
         with torch.no_grad():
-            torch._foreach_lerp_(self.weights, self.starts, c.pull * size)
+            torch._foreach_lerp_(self.weights, self.starts, size * c.pull ** (0.4 + 0.6 * even))
         self.steps, self.target = self.steps + 1, Target(*(t.detach() for t in target))
         return logits
 
@@ -434,7 +440,7 @@ class DAlign(nn.Module):
         if self.config.window:
             z, logits = z - target.mean, logits - seen.head @ target.mean
         scores = torch.where(
-            target.trust > 0, entropy(logits) + self.config.fr_weight * fr, math.inf
+            target.evidence[0] > 0, entropy(logits) + self.config.fr_weight * fr, math.inf
         )
         self.bank = self.bank.add(z, logits.argmax(1), scores)
 

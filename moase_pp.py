@@ -20,11 +20,12 @@ Departures from the paper in both recipes:
   adds seeded noise to the student's experts; the stable recipe has a real signal instead.
 
 The stable recipe freezes the backbone but for its norm layers, and adds four mechanisms:
-- `window`: a shift favours some classes, so logits are standardised over the latest images.
-- `skew_limit`: that is wrong when the stream itself favours some classes, so both the correction
-  and the learning rate fade as the window looks less like an even mix.
+- `window`: a shift favours some classes, so that bias, measured on the latest images, is removed.
+- `skew_limit`: that is wrong when the stream itself favours some classes, so the correction and
+  the learning rate fade as the window looks less like an even mix.
 - `sharpen`: every view learns the teacher's corrected, sharpened prediction for the clean image.
-- `pull`: trained weights decay towards their source values, which bounds drift on any stream.
+- `pull`: trained weights decay towards their source values, the faster the more skewed the
+  window looks, which bounds drift on any stream.
 """
 
 import copy
@@ -67,7 +68,6 @@ class Config:
     views: int = 1  # V
     temperature: float = 1.0  # T
     opd_weight: float = 1.0  # omega in Eq. 15
-    consistency: bool = False  # Eq. 14; plain MoASE always has it
     ema: float = 0.8  # alpha in Eq. 10
     proximal: float = 0.0  # weight of plain MoASE's distance between student and teacher experts
     # Optimisation (Sections 5.3 and 7.1). A rate of 0 freezes its weights.
@@ -94,6 +94,14 @@ class Config:
             raise ValueError("ema, restore and pull must be below 1")
         if not (self.experts and self.views and self.temperature):
             raise ValueError("experts, views and temperature must be above 0")
+        valid = [isinstance(r, int) and r > 0 for r in self.ranks()] == [True] * self.experts
+        if not valid or self.top_experts not in (None, *range(self.experts + 1)):
+            raise ValueError(f"rank and top_experts do not fit {self.experts} experts")
+
+    def ranks(self) -> list[int]:
+        return (
+            list(self.rank) if isinstance(self.rank, tuple | list) else [self.rank] * self.experts
+        )
 
     @classmethod
     def paper(cls, benchmark: str) -> "Config":
@@ -102,7 +110,7 @@ class Config:
         rank, ema, views, temperature, weight, lr = PAPER[benchmark]
         return cls(
             rank=rank, ema=ema, views=views, temperature=temperature, opd_weight=weight,
-            consistency=True, lr=lr, norm_lr=lr, backbone_lr=lr, restore=0.01, tie_break=1e-4,
+            lr=lr, norm_lr=lr, backbone_lr=lr, restore=0.01, tie_break=1e-4,
             halve_every=3200 if benchmark == "acdc" else 0,
             window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
         )  # fmt: skip
@@ -144,9 +152,7 @@ class MoASE(nn.Module):
         super().__init__()
         self.config, count = config, config.experts
         high = count // 2 if config.top_experts is None else config.top_experts
-        ranks = [config.rank] * count if isinstance(config.rank, int) else list(config.rank)
-        if len(ranks) != count or min(ranks) < 1 or not 0 <= high <= count:
-            raise ValueError(f"rank and top_experts do not fit {count} experts")
+        ranks = config.ranks()
         ratios = [(i + 1) / (2 * n) for n in (high, count - high) for i in range(n)]
         self.register_buffer("top", torch.arange(count) < high)
         self.register_buffer("ratios", torch.tensor(ratios))
@@ -288,32 +294,37 @@ def recency(rows: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def trust(logits: Tensor, limit: float) -> Tensor:
-    """From 1 when recent logits (n, C) show a domain shift on an even mix of classes, down to 0.
+def evidence(logits: Tensor, limit: float) -> Tensor:
+    """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
 
-    A shift moves all images' logits alike, so removing their mean changes predictions but costs
-    little confidence. Skewed classes show in two ways: the logits of absent classes vary less than
-    the others, and removing the mean costs confidence without changing predictions.
+    Skewed classes move the mean logits as a domain shift does, but leave two marks: the logits of
+    rare classes vary less, and removing the mean costs confidence while changing few predictions.
+    With only two classes, nothing tells skew from shift.
     """
+    if not limit:
+        return logits.new_ones(2)
     weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
     centred = logits - (mean := weights @ logits)
     variance = weights @ centred.square() + 1e-12
     cost = weights @ (logits.amax(1) - centred.amax(1)) / variance.mean().sqrt()
     changed = weights @ (logits.argmax(1) != centred.argmax(1)).float()
-    skew = variance.log().std() + 0.1 * cost / (changed + 0.02)
-    shift = mean.square().mean() / variance.mean() / 0.3**2  # well under 1, it is sampling noise
-    return ((limit - skew) / 0.2).clamp(0, 1) * shift.clamp(max=1) * min(len(logits) / 64, 1)
+    skew = variance.log().std() + 0.1 * cost / (changed.clamp(max=0.3) + 0.02)
+    even = (limit - skew - 0.7 / (len(mean) - 1) ** 2) / 0.2
+    shifted = mean.square().sum() / variance.sum() / 0.3**2  # sampling noise alone gives about 1/4
+    return torch.stack([even, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
 
 
 def balance(logits: Tensor, recent: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """Standardise logits (B, C) by recent ones (n, C) as far as `trust` allows; return both."""
-    if logits.ndim > 2 or len(recent) == 0:  # pixels are never an even mix of classes
-        return logits, logits.new_ones(())
-    share = trust(recent, limit) if limit else logits.new_ones(())
-    logits, recent = (z - z.mean(1, keepdim=True) for z in (logits, recent))
-    mean = recency(recent) @ recent
-    variance = recency(recent) @ (recent - mean).square() + 1e-12
-    return logits.lerp((logits - mean) * (variance / variance.mean()) ** -0.25, share), share
+    """Logits less the class bias that `recent` (n, C) shows, and how even its classes look."""
+    weights, one = recency(recent), logits.new_ones(())
+    if len(recent) == 0:
+        return logits, one
+    if logits.ndim == 4:  # `recent` holds class shares; pixels are never an even mix, so go halfway
+        return logits - 0.5 * (weights @ recent + 0.01).log()[:, None, None], one
+    even, shifted = evidence(recent, limit)
+    z, recent = (t - t.mean(1, keepdim=True) for t in (logits, recent))
+    variance = weights @ (recent - (mean := weights @ recent)).square() + 1e-12
+    return logits + even * shifted * ((z - mean) * (variance / variance.mean()) ** -0.25 - z), even
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
@@ -338,6 +349,11 @@ def cast_frozen(model: nn.Module) -> None:
     for weight in model.parameters():
         if weight.ndim > 1 and not weight.requires_grad:
             weight.data = weight.data.bfloat16()
+
+
+def cast_stream(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Hook: keep the residual stream in bf16, which fp32 position embeddings would undo."""
+    return inputs[0].bfloat16(), *inputs[1:]
 
 
 class CpuAttention(TorchFunctionMode):
@@ -410,6 +426,7 @@ class MoASEPP(nn.Module):
         self.bf16 = use_bf16(c.precision, device)
         if self.bf16:
             cast_frozen(self.student)
+            next(iter(blocks)).register_forward_pre_hook(cast_stream)
         frozen = {id(p): p for p in rates if not p.requires_grad}  # the teacher shares these
         self.teacher = copy.deepcopy(self.student, frozen).requires_grad_(False)
         pairs = zip(self.student.parameters(), self.teacher.parameters(), strict=True)
@@ -453,7 +470,7 @@ class MoASEPP(nn.Module):
         if x.ndim != 4 or not x.is_floating_point():
             raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
         with torch.autocast(x.device.type, enabled=False):
-            self.zero_grad()
+            self.optimizer.zero_grad()
             logits = self.step(x.detach().to(torch.float32, copy=True)) if len(x) else None
             return self.predict(x) if logits is None else logits
 
@@ -461,14 +478,15 @@ class MoASEPP(nn.Module):
         """Section 5.3: student, policy, teacher. None, with nothing changed, if not finite."""
         c, rng = self.config, Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
         logits, recent = run(self.teacher, x, self.bf16), self.recent
-        if c.window and logits.ndim == 2:
-            recent = torch.cat([recent, logits])[-max(c.window, len(x)) :]
-        balanced, share = balance(logits, recent, c.skew_limit)
-        target, clean, kl = balanced / (c.sharpen or 1), logits, []
+        if c.window:
+            rows = logits if logits.ndim == 2 else logits.softmax(1).mean((2, 3))
+            recent = torch.cat([recent, rows])[-max(c.window, len(x)) :]
+        balanced, evenness = balance(logits, recent, c.skew_limit)
+        gentle = c.sharpen and logits.ndim == 4  # a scene's pixels confirm each other's errors
+        target, kl = balanced / (c.sharpen or 1) ** (0.5 if gentle else 1), []
 
         # Eq. 18, with a backward pass for each term so that only one view is in memory.
-        if c.consistency or not c.opd:
-            consistency_loss(clean := run(self.student, x, self.bf16), target).backward()
+        consistency_loss(clean := run(self.student, x, self.bf16), target).backward()
         for weight in self.experts() if c.proximal else []:
             (c.proximal * torch.dist(weight, self.twin[weight])).backward()
         strengths, log_prob = self.policy(clean, c.views, rng)
@@ -481,15 +499,17 @@ class MoASEPP(nn.Module):
             (c.opd_weight / c.views * kl[-1]).backward()  # Eq. 15
 
         finite = all_finite([logits, *kl, *(p.grad for p in self.weights)])
-        usable, pace = torch.stack([finite, share]).tolist()  # the step's one host sync
+        usable, even = torch.stack([finite, evenness]).tolist()  # the step's one host sync
         if not usable:
             return None
         size = min(logits[:, 0].numel() / 32, 1) if c.pull else 1
-        pace *= size**0.5 * 0.5 ** (self.steps // c.halve_every if c.halve_every else 0)
+        halvings = self.steps // c.halve_every if c.halve_every else 0
+        pace = even * size**0.5 * 0.5**halvings / (4 if gentle else 1)
         for group in self.optimizer.param_groups:
             group["lr"] = group["rate"] * pace
         self.optimizer.step()
         if c.opd and c.policy:
+            self.policy_optimizer.zero_grad()
             self.policy.loss(strengths, log_prob, torch.stack(kl).detach()).backward()
             self.policy_optimizer.step()
         with torch.no_grad():
@@ -497,7 +517,9 @@ class MoASEPP(nn.Module):
             if c.restore:
                 restore(self.weights, self.sources, c.restore, rng)
             if c.pull:
-                torch._foreach_lerp_(self.weights, self.sources, c.pull * size)
+                torch._foreach_lerp_(
+                    self.weights, self.sources, size * c.pull ** (0.4 + 0.6 * even)
+                )
         self.steps, self.recent = self.steps + 1, recent
         return balanced if self.steps > 1 else logits  # the first prediction is the source's
 

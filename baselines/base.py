@@ -94,8 +94,9 @@ class Source(nn.Module):
         if not self.weights or not len(x):
             return self.predict(x)
         rng = Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
-        logits, loss, memory = self.loss(x.detach().to(torch.float32, copy=True), rng)
-        loss.backward()
+        with torch.autocast(x.device.type, enabled=False):
+            logits, loss, memory = self.loss(x.detach().to(torch.float32, copy=True), rng)
+            loss.backward()
         if not moase_pp.all_finite([logits, loss, *(p.grad for p in self.weights)]):
             self.optimizer.zero_grad()
             return self.predict(x)

@@ -108,7 +108,7 @@ def routing(weights: Tensor, top: Tensor, names: list[str]) -> Figure:
     even = 1 / len(top)
     reach = (weights - even).abs().max().item() + 1e-4
     image = axis.imshow(
-        weights.T.cpu(), cmap="RdBu_r", vmin=even - reach, vmax=even + reach, aspect="auto"
+        weights.T.cpu().numpy(), cmap="RdBu_r", vmin=even - reach, vmax=even + reach, aspect="auto"
     )
     axis.set_xticks(range(len(names)), names, rotation=90)
     axis.set_yticks(
@@ -127,7 +127,11 @@ def bank(memory: d_align.Bank) -> Figure:
             2
         ][:2].T
         dots = axis.scatter(
-            *points.T, c=filled.nonzero()[:, 0], cmap="tab10", vmin=-0.5, vmax=len(filled) - 0.5
+            *points.T.numpy(),
+            c=filled.nonzero()[:, 0].numpy(),
+            cmap="tab10",
+            vmin=-0.5,
+            vmax=len(filled) - 0.5,
         )
         figure.colorbar(dots, label="predicted class")
     axis.set(

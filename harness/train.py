@@ -49,6 +49,7 @@ def source_checkpoint(
     steps = [data.Step([images], 0 * part, part) for part in parts]
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-4, total_steps=len(steps))
+    known = torch.zeros(256, dtype=torch.bool, device=device)
     batches = data.prefetch(steps, data.load, workers=2)
     for _, arrays in tqdm(
         batches, "training the source model", len(steps), leave=False, disable=None
@@ -59,11 +60,14 @@ def source_checkpoint(
         logits = run(model, source.pixels(x), use_bf16("auto", device))
         if dense:
             y = F.interpolate(y[:, None], logits.shape[2:], mode="nearest-exact")[:, 0]
+            known[y.long()] = True
         F.cross_entropy(logits, y.long(), ignore_index=data.IGNORE if dense else -1).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+    if isinstance(model, Segmenter):  # it cannot know a class that it never saw
+        model.head.bias.data.view(classes, -1)[~known[:classes]] -= 50
     with files.atomic(path) as part:
         described = json.dumps(source.describe() | {"classes": classes})
         save_file(model.cpu().state_dict(), part, {"ctta": described})
