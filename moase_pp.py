@@ -319,8 +319,8 @@ def balance(logits: Tensor, recent: Tensor, limit: float) -> tuple[Tensor, Tenso
     weights, one = recency(recent), logits.new_ones(())
     if len(recent) == 0:
         return logits, one
-    if logits.ndim == 4:  # `recent` holds class shares; pixels are never an even mix, so go halfway
-        return logits - 0.5 * (weights @ recent + 0.01).log()[:, None, None], one
+    if logits.ndim == 4:  # `recent` holds class shares; pixels are never an even mix, so go partway
+        return logits - 0.4 * (weights @ recent + 0.01).log()[:, None, None], 0.4 * one
     even, shifted = evidence(recent, limit)
     z, recent = (t - t.mean(1, keepdim=True) for t in (logits, recent))
     variance = weights @ (recent - (mean := weights @ recent)).square() + 1e-12
@@ -478,12 +478,14 @@ class MoASEPP(nn.Module):
         """Section 5.3: student, policy, teacher. None, with nothing changed, if not finite."""
         c, rng = self.config, Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
         logits, recent = run(self.teacher, x, self.bf16), self.recent
-        if c.window:
-            rows = logits if logits.ndim == 2 else logits.softmax(1).mean((2, 3))
-            recent = torch.cat([recent, rows])[-max(c.window, len(x)) :]
+        if (dense := logits.ndim == 4) and c.window:  # one scene already holds many predictions
+            recent = torch.cat([recent, logits.softmax(1).mean((2, 3))])[-1 - c.window // 8 :]
+        elif c.window:
+            recent = torch.cat([recent, logits])[-max(c.window, len(x)) :]
         balanced, evenness = balance(logits, recent, c.skew_limit)
-        gentle = c.sharpen and logits.ndim == 4  # a scene's pixels confirm each other's errors
-        target, kl = balanced / (c.sharpen or 1) ** (0.5 if gentle else 1), []
+        target, kl = balanced / (c.sharpen or 1), []
+        if dense:  # pixels confirm each other's errors: correct twice as far, and sharpen less
+            target = (2 * balanced - logits) / (c.sharpen or 1) ** 0.5
 
         # Eq. 18, with a backward pass for each term so that only one view is in memory.
         consistency_loss(clean := run(self.student, x, self.bf16), target).backward()
@@ -504,7 +506,7 @@ class MoASEPP(nn.Module):
             return None
         size = min(logits[:, 0].numel() / 32, 1) if c.pull else 1
         halvings = self.steps // c.halve_every if c.halve_every else 0
-        pace = even * size**0.5 * 0.5**halvings / (4 if gentle else 1)
+        pace = even * size**0.5 * 0.5**halvings
         for group in self.optimizer.param_groups:
             group["lr"] = group["rate"] * pace
         self.optimizer.step()

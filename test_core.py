@@ -321,7 +321,7 @@ def test_nothing_is_aligned_until_the_bank_is_ready():
 
 def test_both_prompts_and_only_the_early_norms_learn():
     model = vit(depth=4)
-    tta = DAlign(model, d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2)
+    tta = DAlign(model, d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2, bank_size=2)
     for seed in range(3):
         tta(images(12, seed))
     after = tta.network.model.state_dict()
@@ -354,12 +354,12 @@ def test_trust_needs_a_shift_and_an_even_mix(module):
 
 def test_balance_removes_a_class_bias():
     labels = torch.arange(128) % 10
-    shifted = (plain := randn(128, 10) + 3 * F.one_hot(labels, 10)) + 1.2 * randn(10, seed=1)
+    shifted = (plain := randn(128, 10) + 3 * F.one_hot(labels, 10)) + 1.5 * randn(10, seed=1)
     versions = plain, shifted, moase_pp.balance(shifted, shifted, 0.7)[0]
     before, biased, after = ((z.argmax(1) == labels).float().mean() for z in versions)
     assert biased < before - 0.1 and after > before - 0.03
     dense = moase_pp.balance(torch.zeros(1, 2, 1, 1), torch.tensor([[0.8, 0.2]]), 0.7)[0]
-    assert_close(dense.flatten().exp(), torch.tensor([0.81, 0.21]).rsqrt())
+    assert_close(dense.flatten().exp(), torch.tensor([0.81, 0.21]) ** -0.4)
 
 
 @pytest.mark.parametrize("module", [moase_pp, d_align])

@@ -52,8 +52,8 @@ def to_pixels(patches: Tensor, x: Tensor, mode: str) -> Tensor:
 
 
 @torch.enable_grad()
-def activation_map(model: nn.Module, x: Tensor, experts: Tensor | None) -> Tensor:
-    """Grad-CAM of one image's predicted class at the last block, with only these experts on."""
+def activation_map(model: nn.Module, x: Tensor, label: int, experts: Tensor | None) -> Tensor:
+    """Grad-CAM of one image and class at the last block, with only these experts on."""
     adapters = {m: m.owner for m in model.modules() if isinstance(m, moase_pp.MoASE)}
     for adapter, owner in adapters.items():
         adapter.owner = owner if experts is None else owner * experts[:, None]
@@ -66,7 +66,7 @@ def activation_map(model: nn.Module, x: Tensor, experts: Tensor | None) -> Tenso
         adapter.owner = owner
     tokens, gradient = (
         t.flatten(0, -2).float()
-        for t in (seen[0].detach(), torch.autograd.grad(logits.max(), seen)[0])
+        for t in (seen[0].detach(), torch.autograd.grad(logits[0, label], seen)[0])
     )
     patches = int(len(tokens) ** 0.5) ** 2
     heat = to_pixels(tokens @ gradient[-patches:].mean(0), x, "bilinear")

@@ -1,5 +1,6 @@
 """The papers' figures, drawn from a command's results and its adapted models."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ except ImportError as error:
     raise ValueError("figures need one more package: pip install matplotlib") from error
 
 SAMPLE = 200  # images a domain
+Images = list[np.ndarray]
 
 
 def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
@@ -79,8 +81,8 @@ def cost(rows: dict[str, dict[str, float]], metric: str) -> Figure:
     for axis, key in zip(
         axes, ("GFLOPs an image", "peak memory (GB)", "trained weights (millions)"), strict=True
     ):
-        for name, row in rows.items():
-            axis.scatter(row[key], row["score"], label=plain(name))
+        for (name, row), marker in zip(rows.items(), itertools.cycle("os^Dv+x")):
+            axis.scatter(row[key], row["score"], marker=marker, alpha=0.8, label=plain(name))
         axis.set(xlabel=key, ylabel=f"{metric} (%)")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
@@ -142,7 +144,7 @@ def bank(memory: d_align.Bank) -> Figure:
     return figure
 
 
-def gallery(rows: dict[str, list[np.ndarray]], names: list[str]) -> Figure:
+def gallery(rows: dict[str, Images], names: list[str]) -> Figure:
     height, width, _ = next(iter(rows.values()))[0].shape
     figure, axes = panels(len(rows), len(names), 1.9 * width / height, 1.95)
     for (title, images), row in zip(rows.items(), axes, strict=True):
@@ -164,78 +166,81 @@ def paint(labels: Tensor) -> np.ndarray:
     return colormaps["tab20"](values % 20)[..., :3] * (values != data.IGNORE)[..., None]
 
 
+def activation_maps(
+    source: Any, tta: moase_pp.MoASEPP, inputs: list[Tensor], images: Images
+) -> dict[str, Images]:
+    """MoASE++ Fig. 2 and 9, all rows for the class that the adapted model predicts."""
+    top, rows = tta.adapters[0].top, {"image": images}
+    labels = [int(tta.predict(x).argmax()) for x in inputs]
+    groups = {"source": None, "high experts": top, "low experts": ~top, "all experts": top | ~top}
+    for title, experts in groups.items():
+        model = source if experts is None else tta.teacher
+        heat = [
+            analysis.activation_map(model, *pair, experts)
+            for pair in zip(inputs, labels, strict=True)
+        ]
+        rows[title] = list(map(overlay, images, heat))
+    return rows
+
+
+def masked_views(tta: d_align.DAlign, inputs: list[Tensor], images: Images) -> dict[str, Images]:
+    rows = {"image": images}
+    for share in tta.config.masks:
+        kept = [analysis.kept_pixels(tta, x, share).cpu().numpy()[..., None] for x in inputs]
+        rows[f"{share:.0%} masked"] = list(map(np.multiply, images, kept))
+    return rows
+
+
+def batches(task: Task, domain: data.Domain, count: int, size: int) -> list[tuple[Tensor, Tensor]]:
+    device = next(task.source.model.parameters()).device
+    arrays = map(data.load, data.stream([domain.first(min(count, len(domain)))], size))
+    pairs = ([torch.from_numpy(array).to(device) for array in pair] for pair in arrays)
+    return [(task.source.pixels(x), y.long()) for x, y in pairs]
+
+
 def draw(task: Task, runs: list[tuple[Run, report.Result, Path]], out: Path) -> None:
     """Every figure that suits the task and the methods, from the first seed and order of each."""
-    source, device = task.source, next(task.source.model.parameters()).device
-    # Of a gradual stream's severities, the middle one is the strongest.
-    groups = [
-        [d for d in task.domains if d.name == n]
-        for n in dict.fromkeys(d.name for d in task.domains)
-    ]
-    domains = [group[len(group) // 2] for group in groups]
+    source, unique = task.source, dict.fromkeys(d.name for d in task.domains)
+    groups = [[d for d in task.domains if d.name == name] for name in unique]
+    domains = [group[len(group) // 2] for group in groups]  # a gradual stream's strongest severity
     names, shown = [plain(d.name) for d in domains], slice(None, None, -(-len(domains) // 5))
 
-    def batches(domain: data.Domain, count: int, size: int) -> list[tuple[Tensor, Tensor]]:
-        arrays = map(data.load, data.stream([domain.first(min(count, len(domain)))], size))
+    def by_domain(read: Callable[[Any, Tensor], Tensor], tta: Any) -> list[Tensor]:
+        count, size = (10, 1) if source.dense else (SAMPLE, 50)
         return [
-            (source.pixels(torch.from_numpy(x).to(device)), torch.from_numpy(y)) for x, y in arrays
+            torch.cat([read(tta, x) for x, _ in batches(task, d, count, size)]) for d in domains
         ]
 
-    def over_domains(read: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        count, size = (10, 1) if source.dense else (SAMPLE, 50)
-        return [torch.cat([read(x) for x, _ in batches(d, count, size)]) for d in domains]
-
-    examples = [batches(d, i + 1, 1)[-1] for i, d in enumerate(domains[shown])]
-    images = [
-        (x[0].permute(1, 2, 0).cpu() * torch.tensor(source.std) + torch.tensor(source.mean)).numpy()
-        for x, _ in examples
-    ]
-    drawn, costs, features, scenes = (
-        {"curve": curve([result for _, result, _ in runs])},
-        {},
-        {},
-        {"image": images},
-    )
+    examples = [batches(task, d, i + 1, 1)[-1] for i, d in enumerate(domains[shown])]
+    inputs = [x for x, _ in examples]
+    images = [x[0].permute(1, 2, 0).cpu().numpy() * source.std + source.mean for x in inputs]
+    drawn = {"curve": curve([result for _, result, _ in runs])}
+    costs, features, scenes = {}, {}, {"image": images}
     for run, result, path in runs:
         if (name := report.label(result)) in costs or not path.exists():  # another machine's run
             continue
         tta = run.build(source)
-        tta.load_state_dict(loop.read_state(path, device)["state"])
+        tta.load_state_dict(loop.read_state(path, inputs[0].device)["state"])
         if source.dense:
             scenes[name] = [paint(loop.predictions(tta.predict(x), y)[0]) for x, y in examples]
         else:
-            features[name] = over_domains(lambda x, tta=tta: analysis.features(tta, x))  # type: ignore[misc]
+            features[name] = by_domain(analysis.features, tta)
         if isinstance(tta, moase_pp.MoASEPP) and tta.adapters:
-            weights = [w.mean(0) for w in over_domains(lambda x, tta=tta: analysis.routing(tta, x))]  # type: ignore[misc]
-            drawn[f"{path.stem}-routing"] = routing(
-                torch.stack(weights), tta.adapters[0].top, names
-            )
+            weights = torch.stack([w.mean(0) for w in by_domain(analysis.routing, tta)])
+            drawn[f"{path.stem}-routing"] = routing(weights, tta.adapters[0].top, names)
             if not source.dense:
-                top, rows = tta.adapters[0].top, {"image": images}
-                for title, experts in (
-                    ("source", None),
-                    ("high experts", top),
-                    ("low experts", ~top),
-                    ("all experts", top | ~top),
-                ):
-                    model = source.model if experts is None else tta.teacher
-                    heat = [analysis.activation_map(model, x, experts) for x, _ in examples]
-                    rows[title] = list(map(overlay, images, heat))
+                rows = activation_maps(source.model, tta, inputs, images)
                 drawn[f"{path.stem}-cam"] = gallery(rows, names[shown])
         if isinstance(tta, d_align.DAlign):
             drawn[f"{path.stem}-bank"] = bank(tta.bank)
             if tta.network.masking:
-                rows = {"image": images}
-                for share in tta.config.masks:
-                    kept = [analysis.kept_pixels(tta, x, share).cpu().numpy() for x, _ in examples]
-                    rows[f"{share:.0%} masked"] = [
-                        image * k[..., None] for image, k in zip(images, kept, strict=True)
-                    ]
-                drawn[f"{path.stem}-masks"] = gallery(rows, names[shown])
-        x, y = batches(domains[0], result["batch_size"], result["batch_size"])[0]
+                drawn[f"{path.stem}-masks"] = gallery(
+                    masked_views(tta, inputs, images), names[shown]
+                )
+        x, y = batches(task, domains[0], result["batch_size"], result["batch_size"])[0]
         costs[name] = {
             "score": report.mean(report.scored(result).values()) or np.nan,
-            "GFLOPs an image": analysis.step_flops(tta, x, y.to(device).long()) / len(x) / 1e9,
+            "GFLOPs an image": analysis.step_flops(tta, x, y) / len(x) / 1e9,
             "peak memory (GB)": result["peak_bytes"] / 1e9,
             "trained weights (millions)": result["trained"] / 1e6,
         }

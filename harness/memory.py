@@ -1,6 +1,8 @@
 """Peak memory since a chosen moment: the GPU's allocations, or on Linux the process's size."""
 
 import contextlib
+import ctypes
+import gc
 import re
 from pathlib import Path
 
@@ -8,9 +10,11 @@ import torch
 
 
 def reset_peak(device: torch.device) -> None:
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or what earlier runs freed would count
         Path("/proc/self/clear_refs").write_text("5")
 
 

@@ -153,14 +153,12 @@ def hub_source(model: nn.Module, name: str, dense: bool = False) -> Source:
 def from_timm(name: str, state: dict[str, Tensor], size: int | None) -> Source:
     """Pretrained; or, given weights, empty with their class count and resolution."""
     options: dict[str, Any] = {}
-    if state:
-        with torch.device("meta"):
-            blank: Any = timm.create_model(name)
-        heads = blank.pretrained_cfg["classifier"]
-        if (head := f"{heads if isinstance(heads, str) else heads[0]}.weight") in state:
-            options["num_classes"] = len(state[head])
-        if "pos_embed" in state and hasattr(blank, "patch_embed"):  # a class token adds under one
-            size = int(state["pos_embed"].shape[1] ** 0.5) * blank.patch_embed.patch_size[0]
+    heads = getattr(timm.get_pretrained_cfg(name), "classifier", "head")
+    if (head := f"{heads if isinstance(heads, str) else heads[0]}.weight") in state:
+        options["num_classes"] = len(state[head])
+    if {"pos_embed", "patch_embed.proj.weight"} <= state.keys():
+        grid = int(state["pos_embed"].shape[1] ** 0.5)  # rounding drops the class token
+        size = grid * state["patch_embed.proj.weight"].shape[-1]
     if size and timm.models.is_model_in_modules(name, ["vision_transformer", "deit"]):
         options["img_size"] = size
     model: Any = timm.create_model(name, pretrained=not state, **options)

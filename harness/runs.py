@@ -32,6 +32,8 @@ class Run:
     def describe(self) -> dict[str, Any]:
         """`code` changes when the method's file does, so that an edit never meets an old result."""
         modules = {c.__module__ for c in method_class(self.method).__mro__} - {"builtins"}
+        if self.recipe == "published" and self.method != "source":  # baselines borrow from both
+            modules |= {"moase_pp", "d_align"}
         paths = [importlib.import_module(m).__file__ for m in modules if not m.startswith("torch")]
         code = data.digest(sorted(Path(str(path)).read_text("utf-8") for path in paths))
         return asdict(self) | {"code": code}

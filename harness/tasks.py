@@ -120,13 +120,11 @@ def cifar_source(
         blank = models.Source(torch.nn.Identity(), args.model, args.size, (), ())
         images = task.read_sets([args.train], names, blank)[0]
     elif images is None:
-        root = (
-            args.clean if args.clean and args.clean.is_dir() and not names else task.data_dir(args)
-        )
-        if not (found := clean_cifar(root, args.dataset, True, args.download)):
-            raise ValueError(
-                "a source model is needed: add --download, --train IMAGES or --checkpoint FILE"
-            )
+        roots = filter(None, [args.clean, task.data_dir(args)])
+        found = next(filter(None, (clean_cifar(r, args.dataset, True, False) for r in roots)), None)
+        found = found or clean_cifar(files.home() / "data", args.dataset, True, args.download)
+        if not found:
+            raise ValueError("a source model is needed: add --download, --train or --checkpoint")
         images = found[0]
     if images.labels.min() < 0:
         raise ValueError(f"{args.train} needs a folder for each class")
