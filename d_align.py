@@ -85,6 +85,8 @@ class Config:
         masks = self.masks if isinstance(self.masks, tuple | list) else ()
         if not masks or not 0 < min(masks) <= max(masks) < 1:
             raise ValueError(f"masks must be a tuple of shares between 0 and 1, not {self.masks!r}")
+        if not (self.bank_size is None or (isinstance(self.bank_size, int) and self.bank_size > 0)):
+            raise ValueError(f"bank_size must be None or above 0, not {self.bank_size!r}")
         if max(self.bank_ready, self.fusion, self.depth, self.pull) > 1:
             raise ValueError("bank_ready, fusion, depth and pull are shares, from 0 to 1")
         if self.align_prompt and not self.second_pass:
@@ -95,13 +97,31 @@ class Config:
         if benchmark not in PAPER:
             raise ValueError(f"no paper recipe for {benchmark!r}; choose from {', '.join(PAPER)}")
         return cls(
-            align_prompt=True, second_pass=True, masks=(0.1, 0.2), bank_size=PAPER[benchmark],
-            bank_ready=0.6, align_lr=1e-4, fusion=0.7, norm_lr=1e-3, depth=0.75, prompt_lr=1e-5,
-            erl_weight=1.0, window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
+            align_prompt=True, second_pass=True, bank_size=PAPER[benchmark], bank_ready=0.6,
+            fusion=0.7, norm_lr=1e-3, window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
         )  # fmt: skip
 
 
-class Tap(TorchFunctionMode):
+class CpuKernels(TorchFunctionMode):
+    """Faster routes on a CPU to the same results; the method works without them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, 3x as fast
+            query, key, value = args
+            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
+            if plain and value.is_cpu and value.dtype == torch.bfloat16 and query.shape[-2] < 1024:
+                scale = kwargs.get("scale") or query.shape[-1] ** -0.5
+                return (query * scale @ key.mT).softmax(-1) @ value
+        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
+            x, weight, bias = args  # in fp32, a convolution reaches oneDNN: 2x MKL's speed on AMD
+            if x.is_cpu and x.ndim == 3 and x.numel() > 2**17:
+                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
+                return y.permute(0, 2, 3, 1).flatten(1, 2)
+        return func(*args, **kwargs)
+
+
+class Tap(CpuKernels):
     """Notes a forward pass's attention and linear layers, whichever library built the model."""
 
     def __init__(self) -> None:
@@ -110,17 +130,11 @@ class Tap(TorchFunctionMode):
         self.linears: list[tuple[Tensor, ...]] = []  # (input, weight), where given a row an image
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func is F.linear and args[0].ndim == 2:
             self.linears.append(args[:2])
-        elif func is F.scaled_dot_product_attention and len(args) == 3:
-            self.attention, (query, key, value) = args[:2], args
-            # On a CPU in bf16, two matrix products are about three times faster than the kernel.
-            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
-            if plain and value.is_cpu and value.dtype == torch.bfloat16 and query.shape[-2] < 1024:
-                scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-                return (query * scale @ key.mT).softmax(-1) @ value
-        return func(*args, **kwargs)
+        elif func is F.scaled_dot_product_attention:
+            self.attention = args[:2]
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class Pass(NamedTuple):
@@ -344,19 +358,16 @@ class DAlign(nn.Module):
         self.sizes, device = (channels, height, width, classes, d), next(self.parameters()).device
         a = torch.zeros(2, channels, height, c.prompt_rank)
         b = torch.randn(2, channels, c.prompt_rank, width, generator=rng)
-        own = [
-            nn.Parameter(t.to(device, copy=True)) for t in (a[0], b[0], a[1], b[1], torch.eye(d))
-        ]
+        values = a[0], b[0], a[1], b[1], torch.eye(d)
+        own = [nn.Parameter(t.to(device, copy=True)) for t in values]
         self.image_prompt, self.align_prompt = nn.ParameterList(own[:2]), nn.ParameterList(own[2:4])
         self.w, self.weights = own[4], [*self.norms, *own]
         self.starts = self.sources + [p.detach().clone() for p in own]
         rates = (self.norms, c.norm_lr), (own[:4], c.prompt_lr), (own[4:], c.align_lr)
         self.optimizer = torch.optim.Adam([{"params": p, "rate": r} for p, r in rates], fused=True)
-        scores = torch.full(
-            (classes, c.bank_size or max(100 // classes, 1)), math.inf, device=device
-        )
-        self.bank = Bank(scores.new_zeros(*scores.shape, d), scores)
-        self.target = Target(*[scores.new_zeros(0)] * 5)
+        slots = classes, c.bank_size or max(100 // classes, 1)
+        self.bank = Bank(self.w.new_zeros(*slots, d), self.w.new_full(slots, math.inf))
+        self.target = Target(*[self.w.new_zeros(0)] * 5)
 
     def look(self, x: Tensor, second: bool = False, masks: tuple[float, ...] = ()) -> Pass:
         """A pass with the image prompt, or the second pass with the alignment prompt."""
@@ -409,9 +420,8 @@ class DAlign(nn.Module):
         # Stage 1: masked consistency alignment.
         if self.learns:
             goal = self.align(seen, target) / c.sharpen if c.sharpen else views[0]
-            (
-                ecl(goal, views if c.sharpen else views[1:]) + c.erl_weight * erl(views, c.margin)
-            ).backward()
+            consistency = ecl(goal, views if c.sharpen else views[1:])
+            (consistency + c.erl_weight * erl(views, c.margin)).backward()
         norms = torch._foreach_norm([*views, *(p.grad for p in self.weights if p.grad is not None)])
         finite = torch.stack(norms).sum().isfinite()
         usable, even, shifted = torch.cat([finite[None], target.evidence]).tolist()  # one host sync
@@ -429,20 +439,20 @@ class DAlign(nn.Module):
             self.remember(seen, target, resilience(views) if c.fr else 0)
             self.fit(target.rows if c.align_prompt else target.rows.detach(), even * size)
         logits = self.align(seen, target) if self.steps or not c.window else seen.views[0].detach()
-        with torch.no_grad():
+        with torch.no_grad():  # the exponent quickens the pull on a skewed stream
             torch._foreach_lerp_(self.weights, self.starts, size * c.pull ** (0.4 + 0.6 * even))
         self.steps, self.target = self.steps + 1, Target(*(t.detach() for t in target))
         return logits
 
     @torch.no_grad()
     def remember(self, seen: Pass, target: Target, fr: Tensor | float) -> None:
+        """Offer the batch to the bank."""
         z, logits = seen.features, seen.views[0]
         if self.config.window:
             z, logits = z - target.mean, logits - seen.head @ target.mean
-        scores = torch.where(
-            target.evidence[0] > 0, entropy(logits) + self.config.fr_weight * fr, math.inf
-        )
-        self.bank = self.bank.add(z, logits.argmax(1), scores)
+        scores = entropy(logits) + self.config.fr_weight * fr
+        skewed = target.evidence[0] == 0
+        self.bank = self.bank.add(z, logits.argmax(1), scores.masked_fill(skewed, math.inf))
 
     def fit(self, rows: Tensor, pace: float) -> None:
         """Descend Eq. 9 in W. The first step also reaches the alignment prompt, through `rows`."""
@@ -488,10 +498,8 @@ class DAlign(nn.Module):
             weight.copy_(saved)
         self.optimizer.load_state_dict(state["optimizer"])
         self.bank = Bank(*(t.to(self.w.device) for t in state["bank"]))
-        self.steps, self.target = (
-            state["steps"],
-            Target(*(t.to(self.w.device) for t in state["target"])),
-        )
+        self.target = Target(*(t.to(self.w.device) for t in state["target"]))
+        self.steps = state["steps"]
 
 
 class CorA(DAlign):

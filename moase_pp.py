@@ -99,9 +99,7 @@ class Config:
             raise ValueError(f"rank and top_experts do not fit {self.experts} experts")
 
     def ranks(self) -> list[int]:
-        return (
-            list(self.rank) if isinstance(self.rank, tuple | list) else [self.rank] * self.experts
-        )
+        return [*self.rank] if isinstance(self.rank, tuple | list) else [self.rank] * self.experts
 
     @classmethod
     def paper(cls, benchmark: str) -> "Config":
@@ -356,24 +354,29 @@ def cast_stream(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return inputs[0].bfloat16(), *inputs[1:]
 
 
-class CpuAttention(TorchFunctionMode):
-    """On a CPU in bf16, two matrix products are about three times faster than the fused kernel."""
+class CpuKernels(TorchFunctionMode):
+    """Faster routes on a CPU to the same results; the method works without them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and len(args) == 3:
+        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, 3x as fast
             query, key, value = args
             plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
             if plain and value.is_cpu and value.dtype == torch.bfloat16 and query.shape[-2] < 1024:
                 scale = kwargs.get("scale") or query.shape[-1] ** -0.5
                 return (query * scale @ key.mT).softmax(-1) @ value
+        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
+            x, weight, bias = args  # in fp32, a convolution reaches oneDNN: 2x MKL's speed on AMD
+            if x.is_cpu and x.ndim == 3 and x.numel() > 2**17:
+                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
+                return y.permute(0, 2, 3, 1).flatten(1, 2)
         return func(*args, **kwargs)
 
 
 def run(model: nn.Module, x: Tensor, bf16: bool) -> Tensor:
     """The fp32 logits of a plain or a Hugging Face model."""
     autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
-    with autocast, CpuAttention() if x.is_cpu else nullcontext():
+    with autocast, CpuKernels() if x.is_cpu else nullcontext():
         output = model(x.float())
     return getattr(output, "logits", output).float()
 
@@ -421,6 +424,8 @@ class MoASEPP(nn.Module):
                     block.register_forward_hook(adapter.write)
                     rates |= dict.fromkeys(adapter.parameters(), c.lr)
         self.weights = [p for p in rates if p.requires_grad_(rates[p] > 0).requires_grad]
+        if not self.weights:
+            raise ValueError("nothing would learn: lr, norm_lr or backbone_lr must be above 0")
         self.sources, self.rates = [p.detach().clone() for p in self.weights], rates
         self.scale = pixel_scale(model, c.mean, c.std).to(device)
         self.bf16 = use_bf16(c.precision, device)
@@ -445,18 +450,15 @@ class MoASEPP(nn.Module):
         for weight in self.experts()[1::2] if self.config.tie_break else []:
             copy_all([weight], [self.config.tie_break * torch.randn(weight.shape, generator=rng)])
         self.policy.load_state_dict(self.first_policy)
-        rates = sorted({self.rates[p] for p in self.weights})
-        groups = [
-            {"params": [p for p in self.weights if self.rates[p] == r], "rate": r} for r in rates
-        ]
+        rate, rates = self.rates, sorted({self.rates[p] for p in self.weights})
+        groups = [{"params": [p for p in self.weights if rate[p] == r], "rate": r} for r in rates]
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
         self.policy_optimizer = torch.optim.Adam(self.policy.parameters(), 1e-4, fused=True)
         self.steps, self.recent = 0, self.scale.new_zeros(0)
 
     def experts(self) -> list[nn.Parameter]:
-        return [
-            p for m in self.student.modules() if isinstance(m, MoASE) for p in (m.first, m.second)
-        ]
+        adapters = (m for m in self.student.modules() if isinstance(m, MoASE))
+        return [p for adapter in adapters for p in (adapter.first, adapter.second)]
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
@@ -518,7 +520,7 @@ class MoASEPP(nn.Module):
             torch._foreach_lerp_(self.averages, self.weights, 1 - c.ema)  # Eq. 10
             if c.restore:
                 restore(self.weights, self.sources, c.restore, rng)
-            if c.pull:
+            if c.pull:  # the exponent quickens it on a skewed stream
                 torch._foreach_lerp_(
                     self.weights, self.sources, size * c.pull ** (0.4 + 0.6 * even)
                 )

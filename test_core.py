@@ -321,7 +321,9 @@ def test_nothing_is_aligned_until_the_bank_is_ready():
 
 def test_both_prompts_and_only_the_early_norms_learn():
     model = vit(depth=4)
-    tta = DAlign(model, d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2, bank_size=2)
+    tta = DAlign(
+        model, d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2, bank_size=2
+    )
     for seed in range(3):
         tta(images(12, seed))
     after = tta.network.model.state_dict()
@@ -363,11 +365,17 @@ def test_balance_removes_a_class_bias():
 
 
 @pytest.mark.parametrize("module", [moase_pp, d_align])
-def test_cpu_attention_equals_the_kernel(module):
-    mode = getattr(module, "Tap", moase_pp.CpuAttention)
+def test_cpu_kernels_equal_torchs_own(module):
+    inputs = [randn(*shape).requires_grad_() for shape in ((16, 300, 32), (8, 32), (8,))]
+    with module.CpuKernels():
+        ours = F.linear(*inputs)
+    results = [
+        (y, torch.autograd.grad(y.square().mean(), inputs)) for y in (ours, F.linear(*inputs))
+    ]
+    assert_close(*results, atol=1e-4, rtol=1e-4)
     qkv, mask = randn(3, 2, 2, 9, 8).bfloat16().unbind(), randn(9, 9) > -1
     for options in ({}, {"scale": 0.1}, {"attn_mask": mask}, {"is_causal": True}):
-        with mode():
+        with module.CpuKernels():
             ours = F.scaled_dot_product_attention(*qkv, **options)
         assert_close(ours, F.scaled_dot_product_attention(*qkv, **options), atol=0.03, rtol=0)
 
