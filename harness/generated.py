@@ -68,6 +68,7 @@ def demo(count: int, seed: int) -> Domain:
     mask = torch.stack(shapes)[labels, torch.arange(count), None]
     clouds = F.interpolate(torch.rand(count, 3, 4, 4, generator=rng), 32, mode="bicubic")
     tint = 2 * torch.rand(count, 3, 1, 1, generator=rng) - 1
-    pixels = 0.35 + 0.3 * clouds + 0.25 * mask * tint / tint.abs().amax(1, keepdim=True)
+    pixels = 0.35 + 0.3 * clouds + 0.35 * mask * tint / tint.abs().amax(1, keepdim=True)
+    pixels += 0.07 * torch.randn(pixels.shape, generator=rng)  # grain, as photographs have
     images = (255 * pixels.clamp(0, 1)).byte().permute(0, 2, 3, 1).contiguous().numpy()
     return data.from_arrays("demo", lambda: images, labels.numpy(), "the demo")

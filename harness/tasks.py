@@ -161,11 +161,11 @@ def cifar(args: Namespace, device: torch.device) -> Task:
         or args.checkpoint
         or not timm.is_model(args.model)
     ):
-        args.images = args.images if "images" in args.given else 200
+        args.images = args.images if "images" in args.given else 400
         args.size = args.size if "size" in args.given else 64
         training, domains = (
             generated.demo(3000, seed=0),
-            task.corruptions(generated.demo(args.images or 200, seed=1), args),
+            task.corruptions(generated.demo(args.images or 400, seed=1), args),
         )
         title = f"DEMO, not {name}: {task.generated_title('drawn shapes', args)}"
         last_word = (
