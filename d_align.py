@@ -274,21 +274,27 @@ def recency(rows: Tensor) -> Tensor:
 def evidence(logits: Tensor, limit: float) -> Tensor:
     """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
 
-    Skewed classes move the mean logits as a domain shift does, but leave two marks: the logits of
-    rare classes vary less, and removing the mean costs confidence while changing few predictions.
-    With only two classes, nothing tells skew from shift.
+    Skewed classes move the mean logits as a domain shift does. But with the mean removed, an even
+    mix does not crowd into a few classes or come in runs, and it still has structure: each class's
+    logit has a long upper tail, its own images, and related classes' logits move together.
     """
     if not limit:
         return logits.new_ones(2)
     weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
-    centred = logits - (mean := weights @ logits)
+    centred, classes = logits - (mean := weights @ logits), logits.shape[1]
     variance = weights @ centred.square() + 1e-12
-    cost = weights @ (logits.amax(1) - centred.amax(1)) / variance.mean().sqrt()
-    changed = weights @ (logits.argmax(1) != centred.argmax(1)).float()
-    skew = variance.log().std() + 0.1 * cost / (changed.clamp(max=0.3) + 0.02)
-    even = (limit - skew - 0.7 / (len(mean) - 1) ** 2) / 0.2
-    shifted = mean.square().sum() / variance.sum() / 0.3**2  # sampling noise alone gives about 1/4
-    return torch.stack([even, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
+    p, z = torch.stack([logits, centred]).softmax(2), centred / variance.sqrt()
+    pairs = F.normalize(weights.outer(weights).fill_diagonal_(0), 1, (0, 1))  # of different images
+    # The chance that two images get one class, beyond an even mix's: as they are, and centred.
+    before, after = ((pairs * (p @ p.mT)).sum((1, 2)) - 1 / classes).relu()
+    crowding = (0.15 * before + 4 * after) * (min(classes, 100) / 10) ** 0.5
+    likeness, tail = z @ z.T / classes, (weights @ z**3).mean().relu()
+    related = (pairs * likeness.square()).sum() - 1 / max(classes - 1, 1)
+    structure = (tail * related.clamp(min=0.04)).clamp(1e-4, 0.15)
+    runs = weights[1:] @ likeness.diagonal(1)  # of each image to the next
+    skew = (crowding / structure).sqrt().maximum(3 * runs)
+    shifted = mean.norm() / variance.sum().sqrt() / 0.3  # sampling noise alone gives under 1/2
+    return torch.stack([(limit - skew) / 0.12, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
@@ -384,12 +390,14 @@ class DAlign(nn.Module):
 
     @torch.no_grad()
     def align(self, seen: Pass, target: Target) -> Tensor:
-        """Homeostatic fusion, then the head. The head is linear, so only the change passes it."""
+        """Homeostatic fusion, then the head. The head is linear, so the two can change places."""
         c, z = self.config, seen.features
         if not c.cora or len(target.features) < 2:
             return seen.views[0].detach()
         aligned = (z - target.mean) @ self.w + self.bank.moments()[0]
         alpha = c.fusion * self.bank.ready(c.bank_ready) * target.evidence.prod()
+        if c.window:  # the bank is centred, so the head's bias has no mean left to offset
+            return seen.views[0].lerp(aligned @ seen.head.T, alpha)
         return seen.views[0] + alpha * (aligned - z) @ seen.head.T
 
     @torch.no_grad()
@@ -428,7 +436,7 @@ class DAlign(nn.Module):
         if not usable:
             return None
         size = min(len(x) / 32, 1) if c.pull else 1
-        need = max(2 * shifted**0.5 - 1, 0)  # on clean images, learning from masks costs accuracy
+        need = max(2 * shifted - 1, 0)  # on clean images, learning from masks costs accuracy
         self.descend(even * need * size**0.5)
 
         # Stage 2: correlation alignment.
@@ -449,7 +457,7 @@ class DAlign(nn.Module):
         """Offer the batch to the bank."""
         z, logits = seen.features, seen.views[0]
         if self.config.window:
-            z, logits = z - target.mean, logits - seen.head @ target.mean
+            logits = (z := z - target.mean) @ seen.head.T
         scores = entropy(logits) + self.config.fr_weight * fr
         skewed = target.evidence[0] == 0
         self.bank = self.bank.add(z, logits.argmax(1), scores.masked_fill(skewed, math.inf))

@@ -295,21 +295,27 @@ def recency(rows: Tensor) -> Tensor:
 def evidence(logits: Tensor, limit: float) -> Tensor:
     """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
 
-    Skewed classes move the mean logits as a domain shift does, but leave two marks: the logits of
-    rare classes vary less, and removing the mean costs confidence while changing few predictions.
-    With only two classes, nothing tells skew from shift.
+    Skewed classes move the mean logits as a domain shift does. But with the mean removed, an even
+    mix does not crowd into a few classes or come in runs, and it still has structure: each class's
+    logit has a long upper tail, its own images, and related classes' logits move together.
     """
     if not limit:
         return logits.new_ones(2)
     weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
-    centred = logits - (mean := weights @ logits)
+    centred, classes = logits - (mean := weights @ logits), logits.shape[1]
     variance = weights @ centred.square() + 1e-12
-    cost = weights @ (logits.amax(1) - centred.amax(1)) / variance.mean().sqrt()
-    changed = weights @ (logits.argmax(1) != centred.argmax(1)).float()
-    skew = variance.log().std() + 0.1 * cost / (changed.clamp(max=0.3) + 0.02)
-    even = (limit - skew - 0.7 / (len(mean) - 1) ** 2) / 0.2
-    shifted = mean.square().sum() / variance.sum() / 0.3**2  # sampling noise alone gives about 1/4
-    return torch.stack([even, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
+    p, z = torch.stack([logits, centred]).softmax(2), centred / variance.sqrt()
+    pairs = F.normalize(weights.outer(weights).fill_diagonal_(0), 1, (0, 1))  # of different images
+    # The chance that two images get one class, beyond an even mix's: as they are, and centred.
+    before, after = ((pairs * (p @ p.mT)).sum((1, 2)) - 1 / classes).relu()
+    crowding = (0.15 * before + 4 * after) * (min(classes, 100) / 10) ** 0.5
+    likeness, tail = z @ z.T / classes, (weights @ z**3).mean().relu()
+    related = (pairs * likeness.square()).sum() - 1 / max(classes - 1, 1)
+    structure = (tail * related.clamp(min=0.04)).clamp(1e-4, 0.15)
+    runs = weights[1:] @ likeness.diagonal(1)  # of each image to the next
+    skew = (crowding / structure).sqrt().maximum(3 * runs)
+    shifted = mean.norm() / variance.sum().sqrt() / 0.3  # sampling noise alone gives under 1/2
+    return torch.stack([(limit - skew) / 0.12, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
 
 
 def balance(logits: Tensor, recent: Tensor, limit: float) -> tuple[Tensor, Tensor]:

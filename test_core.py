@@ -340,22 +340,71 @@ def test_both_prompts_and_only_the_early_norms_learn():
 
 
 @pytest.mark.parametrize("module", [moase_pp, d_align])
-def test_trust_needs_a_shift_and_an_even_mix(module):
-    def trust(labels, shift):
-        logits = randn(128, 10) + 4 * F.one_hot(labels, 10) + shift * randn(10, seed=1)
-        return module.evidence(logits, 0.7).prod()
+@given(seeds, st.integers(3, 12), st.integers(2, 130))
+def test_evidence_equals_a_loop_over_pairs(module, seed, classes, count):
+    labels = torch.randint(classes, (count,), generator=rng(seed))
+    logits = randn(count, classes, seed=seed) + 4 * F.one_hot(labels, classes) + randn(classes)
+    raw, age = (logits - logits.mean(1, keepdim=True)).double().numpy(), np.arange(1, count + 1)
+    mean = np.average(raw, 0, age)
+    variance = np.average((raw - mean) ** 2, 0, age)
+    z, (i, j) = (raw - mean) / variance**0.5, np.triu_indices(count, 1)
 
-    even = torch.arange(128) % 10
-    assert trust(even, 1.5) == 1
-    assert trust(even, 0) < 0.2
-    assert trust(even * 0, 1.5) == trust(even % 2, 0) == 0
-    for classes in (2, 3):  # a small head on a stream that is mostly one class
-        logits = randn(128, classes) + 4 * F.one_hot(even * (even < classes), classes)
-        assert module.evidence(logits, 0.7)[0] == 0
+    def excess(logits):
+        p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+        return max(np.average((p[i] * p[j]).sum(1), 0, age[i] * age[j]) - 1 / classes, 0)
+
+    related = np.average((z[i] * z[j]).mean(1) ** 2, 0, age[i] * age[j]) - 1 / (classes - 1)
+    structure = np.clip(np.average(z**3, 0, age).mean() * max(related, 0.04), 1e-4, 0.15)
+    crowding = (0.15 * excess(raw) + 4 * excess(raw - mean)) * (classes / 10) ** 0.5
+    runs = sum(age[k] * (z[k] * z[k - 1]).mean() for k in range(1, count)) / age.sum()
+    skew = max((crowding / structure) ** 0.5, 3 * runs)
+    shifted = np.linalg.norm(mean) / variance.sum() ** 0.5 / 0.3
+    expected = np.array([0.5, min(shifted, 1)]) * min(count / 64, 1)
+    assert np.allclose(module.evidence(logits, skew + 0.06), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("module", [moase_pp, d_align])
+@pytest.mark.parametrize("classes, margin", [(3, 4), (10, 2), (10, 6), (100, 4), (1000, 8)])
+def test_trust_needs_an_even_mix(module, classes, margin):
+    """Weak heads too: the class that fills a stream barely varies more than the others."""
+
+    def even(labels, shift=0.5):
+        signal = margin * F.one_hot(labels, classes)
+        logits = randn(128, classes) + signal + shift * randn(classes, seed=1)
+        return module.evidence(logits, 0.7)[0]
+
+    mixed = torch.randperm(max(classes, 128), generator=rng(0))[:128] % classes
+    assert even(mixed) == 1
+    assert even(mixed * 0) == even(mixed * 0, shift=0) == even(mixed % 2) == 0
+
+
+@pytest.mark.parametrize("module", [moase_pp, d_align])
+def test_trust_needs_a_shift_and_no_runs(module):
+    labels = torch.randperm(128, generator=rng(0)) % 10
+    logits = randn(128, 10) + 6 * F.one_hot(labels, 10)
+    assert module.evidence(logits + 1.5 * randn(10, seed=1), 0.7).prod() == 1
+    assert module.evidence(logits, 0.7)[1] < 0.5
+    runs = (torch.arange(128) // 4) % 10  # even over the window, but ordered
+    assert module.evidence(randn(128, 10) + 6 * F.one_hot(runs, 10), 0.7)[0] == 0
+
+
+def test_alignment_ignores_where_a_heads_features_are_centred():
+    """A linear probe's bias offsets the mean of its features, and can be large."""
+    labels = torch.randperm(400, generator=rng(0)) % 10
+    features = randn(400, 10) + 4 * F.one_hot(labels, 10) + 1.5 * randn(10, seed=1)
+    predictions = []
+    for centre in (torch.zeros(10), 5 * randn(10, seed=2)):
+        head = torch.nn.Linear(10, 10)
+        head.load_state_dict({"weight": torch.eye(10), "bias": -centre})
+        tta = CorA(torch.nn.Sequential(torch.nn.Flatten(), head), fr=False, precision="fp32")
+        predictions.append(torch.cat([*map(tta, (features + centre)[..., None, None].split(40))]))
+    assert_close(*predictions, atol=1e-3, rtol=0)
+    before, after = ((z.argmax(1) == labels).float().mean() for z in (features, predictions[1]))
+    assert after > before + 0.03
 
 
 def test_balance_removes_a_class_bias():
-    labels = torch.arange(128) % 10
+    labels = torch.randperm(128, generator=rng(0)) % 10
     shifted = (plain := randn(128, 10) + 3 * F.one_hot(labels, 10)) + 1.5 * randn(10, seed=1)
     versions = plain, shifted, moase_pp.balance(shifted, shifted, 0.7)[0]
     before, biased, after = ((z.argmax(1) == labels).float().mean() for z in versions)
