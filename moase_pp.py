@@ -305,7 +305,8 @@ def evidence(logits: Tensor, limit: float) -> Tensor:
     centred, classes = logits - (mean := weights @ logits), logits.shape[1]
     variance = weights @ centred.square() + 1e-12
     p, z = torch.stack([logits, centred]).softmax(2), centred / variance.sqrt()
-    pairs = F.normalize(weights.outer(weights).fill_diagonal_(0), 1, (0, 1))  # of different images
+    pairs = weights.outer(weights).fill_diagonal_(0)  # of different images
+    pairs = pairs / pairs.norm(1).clamp(min=1e-12)
     # The chance that two images get one class, beyond an even mix's: as they are, and centred.
     before, after = ((pairs * (p @ p.mT)).sum((1, 2)) - 1 / classes).relu()
     crowding = (0.15 * before + 4 * after) * (min(classes, 100) / 10) ** 0.5
