@@ -379,6 +379,14 @@ def test_trust_needs_an_even_mix(module, classes, margin):
 
 
 @pytest.mark.parametrize("module", [moase_pp, d_align])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_small_head_is_not_trusted_on_mostly_one_class(module, classes):
+    labels = torch.arange(128) % 10
+    logits = randn(128, classes) + 4 * F.one_hot(labels * (labels < classes), classes)
+    assert module.evidence(logits, 0.7)[0] == 0
+
+
+@pytest.mark.parametrize("module", [moase_pp, d_align])
 def test_trust_needs_a_shift_and_no_runs(module):
     labels = torch.randperm(128, generator=rng(0)) % 10
     logits = randn(128, 10) + 6 * F.one_hot(labels, 10)
