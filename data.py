@@ -41,7 +41,7 @@ class Domain:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def first(self, count: int | None) -> "Domain":
+    def first(self, count: int | None) -> Domain:
         if count and count > len(self):
             raise ValueError(f"{count} images were asked for, but {self.name} has only {len(self)}")
         return replace(self, labels=self.labels[:count])

@@ -5,7 +5,7 @@ python eval_acdc.py --data-dir ACDC --preset paper       the paper's protocol; n
 python eval_acdc.py --train day --domains conditions     your own scenes, with a small ViT
 """
 
-from harness import cli
+from ctta_eval import cli
 
 PRESETS: cli.Presets = {
     "quick": {

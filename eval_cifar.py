@@ -5,7 +5,7 @@ python eval_cifar.py --method moasepp dalign --download   CIFAR-10-C with a smal
 python eval_cifar.py --preset paper --download            the paper's protocol; needs a GPU
 """
 
-from harness import cli
+from ctta_eval import cli
 
 PRESETS: cli.Presets = {
     "quick": {

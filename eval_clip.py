@@ -4,7 +4,7 @@ python eval_clip.py --folder photos                            any folder of cla
 python eval_clip.py --preset paper --dataset pacs --data-dir PACS   WATT's episodic protocol
 """
 
-from harness import cli
+from ctta_eval import cli
 
 PRESETS: cli.Presets = {
     "quick": {

@@ -5,7 +5,7 @@ python eval_imagenet.py --method dalign --clean imagenet/val    our corruptions 
 python eval_imagenet.py --preset paper --download               the papers' protocol; needs a GPU
 """
 
-from harness import cli
+from ctta_eval import cli
 
 PRESETS: cli.Presets = {
     "quick": {

@@ -8,7 +8,7 @@ import torch
 
 import eval_cifar
 import tests.helpers  # noqa: F401
-from harness import generated
+from ctta_eval import generated
 
 
 @pytest.fixture(autouse=True)

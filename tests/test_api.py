@@ -14,12 +14,12 @@ from torch.testing import assert_close
 
 import d_align
 import moase_pp
-from baselines.base import Source
-from baselines.cotta import CoTTA
-from baselines.rem import REM
-from baselines.roid import ROID
-from baselines.tent import Tent
-from baselines.vida import ViDA
+from ctta_eval.baselines.base import Source
+from ctta_eval.baselines.cotta import CoTTA
+from ctta_eval.baselines.rem import REM
+from ctta_eval.baselines.roid import ROID
+from ctta_eval.baselines.tent import Tent
+from ctta_eval.baselines.vida import ViDA
 from d_align import CorA, DAlign
 from moase_pp import MoASEPP
 from tests.helpers import images, same, vit

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import d_align
-from baselines import cotta, rem, roid, tent, vida
+from ctta_eval.baselines import cotta, rem, roid, tent, vida
 from tests.helpers import images, vit
 
 

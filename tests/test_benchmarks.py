@@ -14,7 +14,7 @@ import eval_acdc
 import eval_cifar
 import eval_clip
 import eval_imagenet
-from harness import benchmark, generated, tasks, zero_shot
+from ctta_eval import benchmark, generated, tasks, zero_shot
 from tests.conftest import failure, results, tiny_flags, tiny_state
 from tests.test_api import segformer
 

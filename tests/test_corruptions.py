@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from harness.corruptions import BY_NAME, corrupt, glass_blur
+from ctta_eval.corruptions import BY_NAME, corrupt, glass_blur
 
 
 def statistics(clean, corrupted):

@@ -9,7 +9,7 @@ from timm.data import create_transform
 from torchvision import transforms
 
 import data
-from harness import generated
+from ctta_eval import generated
 
 GREY = np.random.RandomState(0).randint(0, 256, (12, 20), dtype=np.uint8)
 RGB = np.stack([GREY] * 3, -1)

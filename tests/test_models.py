@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import save_file
 
 import eval_cifar
-from harness import files, models, tasks
+from ctta_eval import files, models, tasks
 from tests.conftest import failure, results, tiny_state, write_npz
 from tests.helpers import same
 from tests.test_api import hub_vit

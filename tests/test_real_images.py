@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import eval_cifar
-from harness import report
+from ctta_eval import report
 from tests.conftest import results
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ctta_eval import report
 from d_align import DAlign
-from harness import report
 from moase_pp import MoASEPP
 from tests.conftest import failure
 from tests.helpers import images, vit

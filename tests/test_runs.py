@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import eval_cifar
-from harness import analysis, catalogue, loop, runs, sweep
+from ctta_eval import analysis, catalogue, loop, runs, sweep
 from moase_pp import MoASEPP
 from tests.conftest import failure, results, tiny_state, write_npz
 from tests.helpers import same

@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 import d_align
-from baselines import base
+from ctta_eval.baselines import base
 
 
 @dataclass(frozen=True)

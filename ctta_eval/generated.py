@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import data
+from ctta_eval.corruptions import corrupt
 from data import Domain
-from harness.corruptions import corrupt
 
 CHUNK = 50  # images that share a seed; fixed, so that pixels never depend on the batch size
 

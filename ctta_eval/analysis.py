@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import d_align
 import moase_pp
-from harness.oracle import Oracle
+from ctta_eval.oracle import Oracle
 
 
 def features(tta: Any, x: Tensor) -> Tensor:

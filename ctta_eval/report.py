@@ -1,6 +1,6 @@
 """Turn result files into tables: one for each protocol, with mean and deviation over seeds.
 
-python -m harness.report results --format latex
+python -m ctta_eval.report results --format latex
 """
 
 import csv
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import cli
+from ctta_eval import cli
 
 FORMAT = 1  # of result, state and saved-model files
 SHORT = {
@@ -254,7 +254,10 @@ def layout(title: str, table: Table, style: str) -> str:
         return "\n".join([start, head, r"\hline", *body, r"\end{tabular}\end{table*}", ""])
     widths = [max(*map(len, column), 3) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    padded = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in table)
+    padded = (
+        [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=False)]
+        for row in table
+    )
     return "\n".join([escape(title), "", *(f"| {' | '.join(row)} |" for row in padded), ""])
 
 
@@ -278,7 +281,7 @@ def main(argv: list[str] | None = None) -> None:
             raise ValueError(f"found no result files in {args.paths[0]}")
         print(render(results, args.format, args.view))
         if args.curve:
-            from harness import figures
+            from ctta_eval import figures
 
             figures.curve(results).savefig(args.curve)
 

@@ -1,6 +1,6 @@
 """Time each method's step on random weights and images, or with --data the input pipeline.
 
-    python -m harness.benchmark --model vit_base_patch16_224 --method moasepp dalign
+    python -m ctta_eval.benchmark --model vit_base_patch16_224 --method moasepp dalign
 
 A "forward" is one plain fp32 pass of the same batch, timed between the steps.
 """
@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 import data
-from harness import cli, generated, memory, models, report, runs
-from harness.catalogue import DENSE, METHODS
-from harness.corruptions import corrupt
+from ctta_eval import cli, generated, memory, models, report, runs
+from ctta_eval.catalogue import DENSE, METHODS
+from ctta_eval.corruptions import corrupt
 
 SEGFORMER = {  # depths, widths, the head's width
     "segformer-b0": ([2, 2, 2, 2], [32, 64, 160, 256], 256),

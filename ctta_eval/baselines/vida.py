@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
-from baselines import base
-from baselines.cotta import STRENGTHS
+from ctta_eval.baselines import base
+from ctta_eval.baselines.cotta import STRENGTHS
 from moase_pp import find_blocks
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 import data
-from harness import files
-from harness.models import NORMALIZE, Segmenter, Source
+from ctta_eval import files
+from ctta_eval.models import NORMALIZE, Segmenter, Source
 from moase_pp import run, use_bf16
 
 MAX_IMAGES = 20_000  # one pass over these takes a few minutes on two cores

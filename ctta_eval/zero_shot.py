@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness import models
+from ctta_eval import models
 
 TEMPLATES = (  # WATT's (Osowiechi et al., NeurIPS 2024)
     "a photo of a {}", "itap of a {}", "a bad photo of the {}.", "a origami {}.",

@@ -19,9 +19,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import data
-from harness import files, memory, report
-from harness.oracle import Oracle
-from harness.task import Task
+from ctta_eval import files, memory, report
+from ctta_eval.oracle import Oracle
+from ctta_eval.task import Task
 
 SAVE_SECONDS = 30.0
 CURVE_POINTS = 150

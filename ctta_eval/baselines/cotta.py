@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 import moase_pp
-from baselines import base, tent
+from ctta_eval.baselines import base, tent
 
 STRENGTHS = (1.0, 2.0, 0.25)  # geometry, colour, noise
 

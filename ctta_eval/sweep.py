@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 import data
-from harness import files, loop, report, runs, tasks
-from harness.catalogue import DENSE
-from harness.task import Task, model_file
+from ctta_eval import files, loop, report, runs, tasks
+from ctta_eval.catalogue import DENSE
+from ctta_eval.task import Task, model_file
 
 
 def environment(device: torch.device) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def main(args: Namespace, benchmark: str) -> None:
     if benchmark == "acdc" and (wrong := [run.method for run in plan if run.method not in DENSE]):
         raise ValueError(f"{wrong[0]} cannot segment; choose from {', '.join(DENSE)}")
     if args.figures:
-        from harness import figures
+        from ctta_eval import figures
     args.out.mkdir(parents=True, exist_ok=True)
     model_file(args)
     if ranks > 1:

@@ -11,9 +11,9 @@ from timm.data import ImageNetInfo
 from torchvision import datasets
 
 import data
+from ctta_eval import files, generated, models, task, train, zero_shot
+from ctta_eval.task import Task
 from data import Domain
-from harness import files, generated, models, task, train, zero_shot
-from harness.task import Task
 
 ZENODO = "https://zenodo.org/records"
 CIFAR_C = {  # name, archive, md5, and the Drive id of ViDA's checkpoint, which the papers use

@@ -3,17 +3,17 @@
 from typing import Any
 
 METHODS = {
-    "source": "baselines.base:Source",
-    "tent": "baselines.tent:Tent",
-    "cotta": "baselines.cotta:CoTTA",
-    "vida": "baselines.vida:ViDA",
-    "rem": "baselines.rem:REM",
-    "roid": "baselines.roid:ROID",
+    "source": "ctta_eval.baselines.base:Source",
+    "tent": "ctta_eval.baselines.tent:Tent",
+    "cotta": "ctta_eval.baselines.cotta:CoTTA",
+    "vida": "ctta_eval.baselines.vida:ViDA",
+    "rem": "ctta_eval.baselines.rem:REM",
+    "roid": "ctta_eval.baselines.roid:ROID",
     "cora": "d_align:CorA",
     "dalign": "d_align:DAlign",
     "moase": "moase_pp:MoASEPP",
     "moasepp": "moase_pp:MoASEPP",
-    "oracle": "harness.oracle:Oracle",
+    "oracle": "ctta_eval.oracle:Oracle",
 }
 DENSE = ("source", "tent", "cotta", "moase", "moasepp", "oracle")  # these can segment
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import data
-from harness.catalogue import GRIDS, METHODS, Grid
-from harness.models import Source
+from ctta_eval.catalogue import GRIDS, METHODS, Grid
+from ctta_eval.models import Source
 from moase_pp import use_bf16
 
 
@@ -65,7 +65,7 @@ def parse_settings(items: list[str]) -> dict[str, list[Any]]:
             value = ast.literal_eval(
                 text.capitalize() if text in ("true", "false", "none") else text
             )
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             value = text
         values.setdefault(key, []).append(value)
     return values

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from baselines import base
+from ctta_eval.baselines import base
 from d_align import entropy
 
 

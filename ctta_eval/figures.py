@@ -12,9 +12,9 @@ from torch import Tensor
 import d_align
 import data
 import moase_pp
-from harness import analysis, loop, report
-from harness.runs import Run
-from harness.task import Task
+from ctta_eval import analysis, loop, report
+from ctta_eval.runs import Run
+from ctta_eval.task import Task
 
 try:
     from matplotlib import colormaps
@@ -93,9 +93,13 @@ def shift(features: dict[str, list[Tensor]], labels: list[Tensor], names: list[s
     figure, ((left, right),) = panels(1, 2, 6, 3.6)
     for name, domains in features.items():
         left.plot(
-            range(1, len(names)), list(map(analysis.js_divergence, domains, domains[1:])), "o-"
+            range(1, len(names)),
+            list(map(analysis.js_divergence, domains, domains[1:], strict=False)),
+            "o-",
         )
-        right.plot(list(map(analysis.intra_class, domains, labels)), "o-", label=plain(name))
+        right.plot(
+            list(map(analysis.intra_class, domains, labels, strict=False)), "o-", label=plain(name)
+        )
     left.set_ylabel("JS divergence from the previous domain")
     right.set_ylabel("intra-class distance")
     for axis in (left, right):
@@ -179,7 +183,7 @@ def activation_maps(
             analysis.activation_map(model, *pair, experts)
             for pair in zip(inputs, labels, strict=True)
         ]
-        rows[title] = list(map(overlay, images, heat))
+        rows[title] = list(map(overlay, images, heat, strict=False))
     return rows
 
 
@@ -187,7 +191,7 @@ def masked_views(tta: d_align.DAlign, inputs: list[Tensor], images: Images) -> d
     rows = {"image": images}
     for share in tta.config.masks:
         kept = [analysis.kept_pixels(tta, x, share).cpu().numpy()[..., None] for x in inputs]
-        rows[f"{share:.0%} masked"] = list(map(np.multiply, images, kept))
+        rows[f"{share:.0%} masked"] = list(map(np.multiply, images, kept, strict=False))
     return rows
 
 

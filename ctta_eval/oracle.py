@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from baselines.base import Config
-from baselines.tent import Tent
+from ctta_eval.baselines.base import Config
+from ctta_eval.baselines.tent import Tent
 from data import IGNORE, UNLABELLED
 
 

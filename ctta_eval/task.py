@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import data
+from ctta_eval import files, generated, models
+from ctta_eval.models import Source
 from data import Domain
-from harness import files, generated, models
-from harness.models import Source
 
 GRADUAL = (1, 2, 3, 4, 5, 4, 3, 2, 1)
 # A run that sets any of these no longer follows the paper preset's protocol.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.catalogue import GRIDS, METHODS
+from ctta_eval.catalogue import GRIDS, METHODS
 
 STREAMS = ("continual", "reset", "episodic", "mixed", "sorted", "gradual")
 Presets = dict[str, dict[str, Any]]
@@ -106,7 +106,7 @@ def parser(description: str | None, presets: Presets) -> Parser:
 
 
 def main(flags: Parser, task: str, argv: list[str] | None = None) -> None:
-    """Fill in the preset, build the task with `harness.tasks.<task>`, and run it."""
+    """Fill in the preset, build the task with `ctta_eval.tasks.<task>`, and run it."""
     args = flags.parse_args(argv)
     args.given = {key for key, value in vars(args).items() if value != flags.get_default(key)}
     defaults = {"stream": "continual", "rounds": 1, "images": 0} | args.presets[args.preset]
@@ -116,6 +116,6 @@ def main(flags: Parser, task: str, argv: list[str] | None = None) -> None:
     if args.images < 0:
         flags.error("argument --images: must be 0 or more")
     with plain_errors():
-        from harness import sweep
+        from ctta_eval import sweep
 
         sweep.main(args, task)

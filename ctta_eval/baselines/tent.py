@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Generator, Tensor
 
-from baselines import base
+from ctta_eval.baselines import base
 
 
 @dataclass(frozen=True)
