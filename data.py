@@ -1,377 +1,308 @@
-"""Benchmarks as streams: readers that give `Domain`s, and `stream`, which orders their batches.
+"""The benchmarks and users' files as domains: where each is found or fetched, and its layout."""
 
-A reader checks what it can at once, and reads pixels only when a batch asks for them.
-"""
-
-import hashlib
-import zipfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-from unicodedata import normalize
 
-import numpy as np
-from PIL import Image, ImageOps
+lazy import numpy as np
+lazy from torchvision import datasets
+
+lazy from ctta_eval import checkpoints, classes, digests, files, generated, readers
+lazy from ctta_eval.models import Source
+lazy from ctta_eval.protocol import Task
+lazy from ctta_eval.streams import Domain, Selection
 
 CORRUPTIONS = (
     "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur",
     "zoom_blur", "snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate",
     "jpeg_compression",
 )  # fmt: skip
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
-MAX_PIXELS = 150_000_000
-UNLABELLED, IGNORE = -1, 255  # an image's label; a pixel's label
-
-Reader = Callable[[np.ndarray], np.ndarray]
+ZENODO = "https://zenodo.org/records"
+DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="
 
 
 @dataclass(frozen=True)
-class Domain:
-    name: str
-    labels: np.ndarray  # (N,); zeros when there are label maps
-    read: Reader  # indices (B,) -> uint8 (B, H, W, 3)
-    digest: str  # tells one set of images from another
-    files: Sequence[str] = ()
-    maps: Reader | None = None  # indices (B,) -> uint8 (B, H, W)
-    prepare: Callable[[], object] = lambda: None  # called on the main thread before `read`
+class Store:
+    """Where the data sets lie, and whether what is missing may be fetched."""
 
-    def __len__(self) -> int:
-        return len(self.labels)
+    given: Path | None = None
+    download: bool = False
 
-    def first(self, count: int | None) -> Domain:
-        if count and count > len(self):
-            raise ValueError(f"{count} images were asked for, but {self.name} has only {len(self)}")
-        return replace(self, labels=self.labels[:count])
+    @property
+    def root(self) -> Path:
+        return (self.given or files.home() / "data").absolute()
 
+    def of(self, name: str) -> Path:
+        """The data set's own folder, if the root is its parent."""
+        return self.root / name if (self.root / name).is_dir() else self.root
 
-def digest(*parts: Any) -> str:
-    chunks = (p.tobytes() if isinstance(p, np.ndarray) else repr(p).encode() for p in parts)
-    return hashlib.sha256(b"\0".join(chunks)).hexdigest()[:16]
+    def missing(self, name: str, remedy: str, tree: str) -> ValueError:
+        return ValueError(f"found no {name} in {self.root}. {remedy}. Expected: {tree}")
 
 
-def lines(path: Path) -> list[str]:
-    """The non-blank lines of a list of ids or names."""
-    try:
-        text = normalize("NFC", path.read_text("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
+# CIFAR
+
+CIFAR_C = {  # name, archive and md5
+    "cifar10": ("CIFAR-10-C", f"{ZENODO}/2535967/files/CIFAR-10-C.tar",
+                "56bf5dcef84df0e2308c6dcbcbbd8499"),
+    "cifar100": ("CIFAR-100-C", f"{ZENODO}/3555552/files/CIFAR-100-C.tar",
+                 "11f0ed0f1191edbf9fa23466ae6021d3"),
+}  # fmt: skip
+VIDA = {  # the Drive ids of ViDA's source models, which both papers use
+    "cifar10": "1pAoz4Wwos74DjWPQ5d-6ntyjQkmp9FPE",
+    "cifar100": "1yRekkpkIdwX_LFsOh4Ba9ndaECnY-UC-",
+}
+CIFAR_WORDS = {
+    "cifar10": "airplane automobile bird cat deer dog frog horse ship truck",
+    "cifar100": """apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy
+        bridge bus butterfly camel can castle caterpillar cattle chair chimpanzee clock cloud
+        cockroach couch crab crocodile cup dinosaur dolphin elephant flatfish forest fox girl
+        hamster house kangaroo keyboard lamp lawn_mower leopard lion lizard lobster man maple_tree
+        motorcycle mountain mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck
+        pine_tree plain plate poppy porcupine possum rabbit raccoon ray road rocket rose sea seal
+        shark shrew skunk skyscraper snail snake spider squirrel streetcar sunflower sweet_pepper
+        table tank telephone television tiger tractor train trout tulip turtle wardrobe whale
+        willow_tree wolf woman worm""",
+}
+CIFAR_CLASSES = {dataset: tuple(words.split()) for dataset, words in CIFAR_WORDS.items()}
 
 
-def name_of(path: Path) -> str:
-    """A class's or domain's name, with accents spelled the same on every system."""
-    return normalize("NFC", path.name if path.is_dir() else path.stem)
+def find_cifar_c(store: Store, dataset: str) -> Path | None:
+    name, url, md5 = CIFAR_C[dataset]
+    folder = readers.locate(store.of(name), "labels.npy")
+    if folder and folder.name in {other for other, *_ in CIFAR_C.values()} - {name}:
+        folder = None
+    if folder is None and store.download:
+        return readers.locate(files.download_archive(url, store.root / name, md5), "labels.npy")
+    return folder
 
 
-def entries(folder: Path) -> list[Path]:
-    visible = (p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
-    return sorted(visible, key=lambda path: normalize("NFC", path.name))
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [p for p in entries(folder) if p.is_dir()]
-
-
-def image_files(folder: Path) -> list[Path]:
-    nested = (image_files(p) if p.is_dir() else [p] for p in entries(folder))
-    return [p for group in nested for p in group if p.suffix.lower() in IMAGE_SUFFIXES]
-
-
-def locate(root: Path, *markers: str) -> Path | None:
-    """The folder that holds one of `markers`: `root`, or one up to two levels below it."""
-    level = [root] if root.is_dir() else []
-    for depth in range(3):
-        level = [p for folder in level for p in subfolders(folder)] if depth else level
-        found = [folder for folder in level if any((folder / m).exists() for m in markers)]
-        if len(found) > 1:
-            raise ValueError(f"both {found[0]} and {found[1]} could be meant; pass one of them")
-        if found:
-            return found[0]
-    return None
-
-
-def unwrap(folder: Path) -> Path:
-    """Step inside the single extra folder that unpacking an archive often adds."""
-    inner = subfolders(folder)
-    return inner[0] if len(inner) == 1 and len(subfolders(inner[0])) > 1 else folder
-
-
-def holds_domains(folder: Path) -> bool:
-    """Whether a lone folder wraps domains, as opposed to being a domain that holds classes."""
-    inner = entries(folder)
-    return (
-        any(p.suffix == ".npz" for p in inner)
-        or sum(p.is_dir() and bool(subfolders(p)) for p in inner) > 1
-    )
-
-
-def open_image(path: Path, header_only: bool = False) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise OSError(f"it has over {MAX_PIXELS // 10**6} megapixels")
-            return image if header_only else ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {path}: {error}") from error
-
-
-def read_rgb(path: Path) -> Image.Image:
-    image = open_image(path)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGB")
-
-
-def fit(side: int, crop: float = 1.0, method: str = "bicubic", always: bool = False) -> Callable:
-    """Resize the shorter side to side / crop and cut out the centre, as ImageNet models expect.
-
-    A square image that is no larger than `side` is taken as cropped already, unless `always`.
-    """
-
-    def apply(image: Image.Image) -> Image.Image:
-        cropped = image.width == image.height <= side and not always
-        short = side if cropped else int(side / crop)
-        width, height = (short * length // min(image.size) for length in image.size)
-        left, top = round((width - side) / 2), round((height - side) / 2)
-        image = image.resize((width, height), Image.Resampling[method.upper()])
-        return image.crop((left, top, left + side, top + side))
-
-    return apply
-
-
-def stack(arrays: list[np.ndarray], names: Sequence[object]) -> np.ndarray:
-    for array, name in zip(arrays, names, strict=True):
-        if array.shape != arrays[0].shape:
-            raise ValueError(f"{name} and {names[0]} differ in size, so they cannot share a batch")
-    return np.stack(arrays)
-
-
-def from_files(name: str, paths: list[Path], labels: Sequence[int], shape: Callable) -> Domain:
-    def read(index: np.ndarray) -> np.ndarray:
-        chosen = [paths[i] for i in index]
-        return stack([np.asarray(shape(read_rgb(path))) for path in chosen], chosen)
-
-    if not paths:
-        raise ValueError(f"found no images for {name}")
-    files, sizes = [f"{p.parent.name}/{p.name}" for p in paths], [p.stat().st_size for p in paths]
-    return Domain(name, np.array(labels), read, digest(files, sizes, list(labels)), files)
-
-
-def from_folder(folder: Path, classes: Sequence[str], shape: Callable) -> Domain:
-    """A folder per class, or unlabelled images. Classes are interleaved by a fixed shuffle."""
-    inner, index = subfolders(unwrap(folder)), {name: i for i, name in enumerate(classes)}
-    if not classes or not inner:
-        paths = image_files(folder)
-        return from_files(folder.name, paths, [UNLABELLED] * len(paths), shape)
-    if strangers := [p for p in inner if name_of(p) not in index]:
-        raise ValueError(f"{strangers[0]} is not one of the model's {len(classes)} classes")
-    if loose := [p for p in entries(inner[0].parent) if p.suffix.lower() in IMAGE_SUFFIXES]:
-        raise ValueError(f"{loose[0]} lies beside the class folders, so its class is unknown")
-    pairs = [(path, index[name_of(p)]) for p in inner for path in image_files(p)]
-    pairs = [pairs[i] for i in np.random.RandomState(0).permutation(len(pairs))]
-    return from_files(folder.name, [p for p, _ in pairs], [label for _, label in pairs], shape)
-
-
-def load_array(path: Path, key: str | None = None) -> np.ndarray:
-    """A memory-mapped .npy, or one array of an .npz."""
-    try:
-        if key is None:
-            return np.load(path, mmap_mode="r")
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return arrays[key]
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"cannot read {path}, which is truncated or wrong: {error}") from error
-
-
-def from_arrays(
-    name: str, images: Callable[[], np.ndarray], labels: np.ndarray, origin: object
-) -> Domain:
-    """`images` is called for every batch, so a memory map never keeps its pages."""
-    x, labels = images(), np.asarray(labels)
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if x.ndim != 4 or x.shape[3] != 3 or x.dtype != np.uint8 or not len(x):
-        raise ValueError(f"{origin}: expected uint8 images (N, H, W, 3), not {x.dtype} {x.shape}")
-    if labels.shape != x.shape[:1] or labels.dtype.kind not in "iu" or labels.min() < 0:
-        raise ValueError(
-            f"{origin}: {len(x)} images need as many class numbers from 0, "
-            f"not {labels.dtype} {labels.shape}"
-        )
-    labels = labels.astype(np.int64)
-    sample = x[:: max(len(x) // 64, 1)]
-    return Domain(name, labels, lambda index: np.asarray(images()[index]), digest(sample, labels))
-
-
-def from_npz(path: Path) -> Domain:
-    """The arrays `images` and `labels`."""
-    images = load_array(path, "images")
-    return interleaved(from_arrays(name_of(path), lambda: images, load_array(path, "labels"), path))
-
-
-def interleaved(domain: Domain) -> Domain:
-    """Give a set that is stored class by class a fixed shuffle, as a folder of classes gets."""
-    if np.count_nonzero(np.diff(domain.labels)) >= len(np.unique(domain.labels)):
-        return domain
-    order = np.random.RandomState(0).permutation(len(domain))
-    return replace(
-        domain, labels=domain.labels[order], read=lambda index: domain.read(order[index])
-    )
-
-
-def cifar_c(folder: Path, severity: int, names: Sequence[str] = CORRUPTIONS) -> list[Domain]:
+def cifar_c(folder: Path, dataset: str, selection: Selection) -> list[Domain]:
     """The official files, in which the five severities are stacked."""
-    labels = load_array(folder / "labels.npy")
-    part = slice((severity - 1) * len(labels) // 5, severity * len(labels) // 5)
+    labels, names = readers.load_array(folder / "labels.npy"), CIFAR_CLASSES[dataset]
 
-    def domain(name: str) -> Domain:
-        path = folder / f"{name}.npy"
-        if (shape := load_array(path).shape) != (len(labels), 32, 32, 3) or len(labels) % 5:
+    def domain(name: str, severity: int) -> Domain:
+        images = readers.load_array(path := folder / f"{name}.npy")
+        if images.shape != (len(labels), 32, 32, 3) or len(labels) % 5:
             raise ValueError(
-                f"{path} has shape {shape}; expected five severities of 32 px images, "
+                f"{path} has shape {images.shape}; expected five severities of 32 px images, "
                 f"one for each of the {len(labels)} labels"
             )
-        return from_arrays(name, lambda: load_array(path)[part], labels[part], path)
+        part = slice((severity - 1) * len(labels) // 5, severity * len(labels) // 5)
+        return readers.from_arrays(name, images[part], labels[part], names, path)
 
-    return [domain(name) for name in names]
+    chosen = selection.names(CORRUPTIONS)
+    return selection.by_severity(lambda severity: [domain(name, severity) for name in chosen])
 
 
-def imagenet_c(
-    folder: Path, severity: int, wnids: Sequence[str], ids: Sequence[str], shape: Callable
-) -> Domain:
+def clean_cifar(store: Store, dataset: str, train: bool) -> Domain | None:
+    """torchvision's CIFAR, if it is in the store."""
+    kind, root = datasets.CIFAR10 if dataset == "cifar10" else datasets.CIFAR100, store.root
+    if store.download and not readers.locate(root, kind.base_folder):
+        files.download_archive(kind.url, root / f"{dataset}-clean", kind.tgz_md5)
+    inside = root.name == kind.base_folder
+    parent = root.parent if inside else readers.locate(root, kind.base_folder)
+    if parent is None:
+        return None
+    try:
+        found = kind(parent, train)
+    except RuntimeError as error:
+        raise ValueError(f"{parent / kind.base_folder} is incomplete or damaged") from error
+    return readers.from_arrays(dataset, found.data, np.array(found.targets), found.classes, parent)
+
+
+def vida_checkpoint(dataset: str, download: bool = False) -> Path:
+    path = files.home() / "models" / f"vida_{dataset}.t7"
+    return files.download(DRIVE + VIDA[dataset], path, check=checkpoints.read) if download else path
+
+
+# ImageNet
+
+IMAGENET_C = {  # archive: md5, and its corruptions
+    "noise": ("e80562d7f6c3f8834afb1ecf27252745", CORRUPTIONS[:3]),
+    "blur": ("2d8e81fdd8e07fef67b9334fa635e45c", CORRUPTIONS[3:7]),
+    "weather": ("33ffea4db4d93fe4a428c40a6ce0c25d", CORRUPTIONS[7:11]),
+    "digital": ("89157860d7b10d5797849337ca2e5c03", CORRUPTIONS[11:]),
+}
+IMAGENET_3DCC = (
+    "near_focus", "far_focus", "bit_error", "color_quant", "flash", "fog_3d", "h265_abr",
+    "h265_crf", "iso_noise", "low_light", "xy_motion_blur", "z_motion_blur",
+)  # fmt: skip
+ROBUSTBENCH = (
+    "https://raw.githubusercontent.com/RobustBench/robustbench/master/robustbench/helper_files/"
+    "imagenet_test_image_ids.txt",
+    "8de8bbba2cf05cb54190e49247375985",
+)
+ROBUSTBENCH_LINES = "eb6fc582906df765"  # the digest of that list, however it was saved
+
+
+def robustbench_ids(download: bool) -> Path:
+    path = files.home() / "imagenet_test_image_ids.txt"
+    if not (download or path.exists()):
+        raise ValueError("the paper preset needs RobustBench's 5,000 ids: add --download or --ids")
+    return files.download(ROBUSTBENCH[0], path, ROBUSTBENCH[1])
+
+
+def are_robustbenchs(ids: list[str]) -> bool:
+    return digests.of(ids) == ROBUSTBENCH_LINES
+
+
+def imagenet_archive(corruption: str) -> tuple[str, str, str]:
+    """The name, address and md5 of the archive that holds it."""
+    for name, (md5, corruptions) in IMAGENET_C.items():
+        if corruption in corruptions:
+            return name, f"{ZENODO}/2235448/files/{name}.tar", md5
+    return corruption, f"https://datasets.epfl.ch/3dcc/imagenet_3dcc/{corruption}.tar.gz", ""
+
+
+def imagenet_folders(store: Store, name: str, wanted: Sequence[str], every: bool) -> list[Path]:
+    """Each corruption's folder, with or without the archives' `noise/`, `blur/` level."""
+    found, tree = [], f"{name}/<corruption>/5/<wnid>/*.JPEG"
+    for corruption in wanted:
+        markers = [f"{corruption}/{severity}" for severity in range(1, 6)]
+        parent = readers.locate(store.of(name), *markers)
+        if parent is None and store.download:
+            part, url, md5 = imagenet_archive(corruption)
+            target = store.root if store.root.name == name else store.root / name
+            parent = readers.locate(files.download_archive(url, target / part, md5), *markers)
+        if parent:
+            found.append(parent / corruption)
+        elif every:
+            raise store.missing(corruption, "Add --download", tree)
+    if not found:
+        raise store.missing(name, "Add --download, or use --clean FOLDER", tree)
+    return found
+
+
+def imagenet_c(folder: Path, severity: int, ids: Sequence[str]) -> Domain:
     """One corruption of ImageNet-C or -3DCC: the listed images in order, or else all on disk."""
-    level = folder / str(severity)
-    if not level.is_dir():
+    if not (level := folder / str(severity)).is_dir():
         raise ValueError(f"{folder} has no folder for severity {severity}")
     if not ids:
-        return replace(from_folder(level, wnids, shape), name=folder.name)
-    index = {name: i for i, name in enumerate(wnids)}
-    if missing := [i for i in ids if i.split("/")[0] not in index or not (level / i).is_file()]:
-        raise ValueError(f"{len(missing)} listed images are missing, first {level / missing[0]}")
-    labels = [index[i.split("/")[0]] for i in ids]
-    return from_files(folder.name, [level / i for i in ids], labels, shape)
+        return replace(readers.from_folder(level), name=folder.name)
+    paths = [os.path.join(level, *name.split("/")) for name in ids]
+    if missing := [path for path in paths if not os.path.isfile(path)]:
+        raise ValueError(f"{len(missing)} listed images are missing, first {missing[0]}")
+    return readers.from_files(folder.name, paths, [name.partition("/")[0] for name in ids])
 
 
-def from_scenes(name: str, pairs: list[tuple[Path, Path]], classes: int) -> Domain:
-    """Images and label maps, which hold class numbers as grey levels or palette indices."""
-
-    def read_map(path: Path) -> np.ndarray:
-        values = np.asarray(open_image(path))
-        if values.ndim == 3 and (values[..., :3] == values[..., :1]).all():
-            values = values[..., 0]
-        if values.ndim != 2:
-            raise ValueError(f"{path} holds colours; a label map holds class numbers")
-        if ((values >= classes) & (values != IGNORE)).any():
-            raise ValueError(f"{path} has labels beyond the model's {classes} classes and {IGNORE}")
-        return values.astype(np.uint8)
-
-    def maps(index: np.ndarray) -> np.ndarray:
-        return stack([read_map(pairs[i][1]) for i in index], [pairs[i][1] for i in index])
-
-    for image, label in pairs:
-        if not label.is_file():
-            raise ValueError(f"{image} has no label map {label}")
-    domain = from_files(name, [image for image, _ in pairs], [0] * len(pairs), lambda image: image)
-    sizes = [label.stat().st_size for _, label in pairs]
-    return replace(domain, maps=maps, digest=digest(domain.digest, sizes))
-
-
-def scene_folder(folder: Path, classes: int) -> Domain:
-    """`images/`, and `labels/` with a map of the same stem for each."""
-    root = locate(folder, "images")
-    if root is None or not (root / "labels").is_dir():
-        raise ValueError(f"{folder} needs the folders images/ and labels/")
-    images, labels = root / "images", root / "labels"
-    maps = {p.relative_to(labels).with_suffix(".png"): p for p in image_files(labels)}
-    keys = {p: p.relative_to(images).with_suffix(".png") for p in image_files(images)}
-    return from_scenes(
-        folder.name, [(p, maps.get(k, labels / k)) for p, k in keys.items()], classes
-    )
+# ACDC
 
 
 def acdc(root: Path, condition: str, classes: int) -> Domain:
-    """One condition of ACDC's train split, in sorted order."""
-    images, gt = (root / part / condition / "train" for part in ("rgb_anon", "gt"))
-    pairs = [
-        (p, gt / p.parent.name / f"{p.stem.removesuffix('_rgb_anon')}_gt_labelTrainIds.png")
-        for p in image_files(images)
-    ]
-    return from_scenes(condition, pairs, classes)
+    """One condition of the train split, in sorted order."""
+    scenes = readers.image_files(root / "rgb_anon" / condition / "train")
+    names = (readers.short_name(scene).removesuffix("_rgb_anon.png") for scene in scenes)
+    maps = [str(root / "gt" / condition / "train" / f"{n}_gt_labelTrainIds.png") for n in names]
+    return readers.from_scenes(condition, scenes, maps, classes)
 
 
-class Step(NamedTuple):
-    """One batch. A method sees only its pixels."""
+# CLIP's data sets
 
-    domains: list[Domain]
-    which: np.ndarray  # (B,) each image's place in `domains`
-    image: np.ndarray  # (B,) its place in that domain
-    round: int = 1
-    reset: bool = False  # start again from the source before this batch
-    role: str = "adapt"  # or only predict: "frozen" or "probe"
+VLCS_CLASSES = ("bird", "car", "chair", "dog", "person")
+OTHER_NAMES = {  # of domains, in the original archives
+    "Real_World": "Real World", "Caltech101": "CALTECH", "LabelMe": "LABELME", "SUN09": "SUN",
+    "VOC2007": "PASCAL",
+}  # fmt: skip
 
 
-def stream(
-    domains: list[Domain],
-    batch_size: int,
-    kind: str = "continual",
-    order: int = 0,
-    rounds: int = 1,
-    adapt_on: int | None = None,
-    probe: Domain | None = None,
-) -> Iterator[Step]:
-    """Domains of one name, such as a gradual stream's severities, stay together.
-
-    A non-zero `order` seeds a shuffle of the names. After `adapt_on` names the model is frozen.
-    The `probe` follows each domain, and is only predicted.
-    """
-    names, rng = list(dict.fromkeys(d.name for d in domains)), np.random.RandomState(order)
-    names = [names[i] for i in rng.permutation(len(names))] if order else names
-    groups = [[d for d in domains if d.name == name] for name in names]
-    groups = [[d for group in groups for d in group]] if kind == "mixed" else groups
-
-    def steps(group: list[Domain], turn: int, role: str) -> Iterator[Step]:
-        adapt = role == "adapt"
-        which = np.repeat(np.arange(len(group)), [len(d) for d in group])
-        index = np.concatenate([np.arange(len(d)) for d in group])
-        place = rng.permutation(len(index)) if kind == "mixed" and adapt else np.arange(len(index))
-        if kind == "sorted" and role != "probe":
-            place = np.concatenate([d.labels for d in group]).argsort(kind="stable")
-        for start in range(0, len(place), batch_size):
-            part = place[start : start + batch_size]
-            reset = adapt and (kind == "episodic" or (kind == "reset" and start == 0))
-            yield Step(group, which[part], index[part], turn, reset, role)
-
-    for turn in range(1, rounds + 1):
-        for i, group in enumerate(groups):
-            yield from steps(group, turn, "frozen" if adapt_on and i >= adapt_on else "adapt")
-            if probe:
-                after = "mixed" if kind == "mixed" else group[0].name
-                yield from steps([replace(probe, name=f"clean after {after}")], turn, "probe")
+def cifar_10_1(store: Store) -> Domain:
+    if not (folder := readers.locate(store.root, "cifar10.1_v6_data.npy")):
+        remedy = "Get it from https://github.com/modestyachts/CIFAR-10.1"
+        raise store.missing("CIFAR-10.1", remedy, "CIFAR-10.1/cifar10.1_v6_{data,labels}.npy")
+    x, labels = (readers.load_array(folder / f"cifar10.1_v6_{n}.npy") for n in ("data", "labels"))
+    domain = readers.from_arrays("cifar10.1", x, labels, CIFAR_CLASSES["cifar10"], folder)
+    return readers.interleaved(domain)
 
 
-def load(step: Step) -> tuple[np.ndarray, np.ndarray]:
-    """A batch's images (B, H, W, 3), and its labels (B,) or label maps (B, H, W)."""
-    parts = [(step.domains[w], step.image[step.which == w]) for w in np.unique(step.which)]
-    images = [d.read(index) for d, index in parts]
-    labels = [d.maps(index) if d.maps else d.labels[index] for d, index in parts]
-    if len({x.shape[1:] for x in images}) > 1:
-        raise ValueError("the domains' images differ in size, so they cannot share a batch")
-    back = step.which.argsort(kind="stable").argsort()
-    return np.concatenate(images)[back], np.concatenate(labels)[back]
+def styles(store: Store, title: str, names: Sequence[str], remedy: str) -> list[Domain]:
+    """Domains that are each a folder of classes."""
+    spellings = [(name, OTHER_NAMES.get(name, name)) for name in names]
+    if not (root := readers.locate(store.of(title), *spellings[-1])):
+        raise store.missing(title, remedy, f"{title}/{{{','.join(names)}}}/<class>/*.jpg")
+    folders = [root / (name if (root / name).is_dir() else other) for name, other in spellings]
+    sets = (vlcs_splits(f) if (f / "full").is_dir() else readers.from_folder(f) for f in folders)
+    return [replace(domain, name=name) for name, domain in zip(names, sets, strict=True)]
 
 
-def prefetch(
-    steps: Iterable[Step], fetch: Callable[[Step], Any], workers: int
-) -> Iterator[tuple[Step, Any]]:
-    """Run `fetch` a few steps ahead on threads; Pillow and NumPy release the interpreter lock."""
-    pending: deque[tuple[Step, Future]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for step in steps:
-            for domain in step.domains:
-                domain.prepare()
-            pending.append((step, pool.submit(fetch, step)))
-            if len(pending) > workers:
-                ready, future = pending.popleft()
-                yield ready, future.result()
-        yield from ((ready, future.result()) for ready, future in pending)
+def vlcs_splits(folder: Path) -> Domain:
+    """The original archive numbers its classes. Its `train` and `crossval` repeat `full`."""
+    labels = {
+        path: name
+        for number, name in enumerate(VLCS_CLASSES)
+        for split in ("full", "test")
+        for path in readers.image_files(folder / split / str(number))
+    }
+    return readers.from_files(folder.name, [*labels], [*labels.values()]).shuffled()
+
+
+# Users' files
+
+
+def read_set(path: Path, scene_classes: int = 0, train: bool = False) -> Domain:
+    """Scenes with this many classes; or else an .npz, torchvision's CIFAR, or a folder."""
+    if scene_classes:
+        return readers.scene_folder(path, scene_classes)
+    if not path.is_dir():
+        return readers.from_npz(path)
+    if any("cifar" in folder.name for folder in (path, *readers.subfolders(path))):
+        for dataset in CIFAR_C:
+            if stock := clean_cifar(Store(path), dataset, train):
+                return stock
+    return readers.from_folder(path)
+
+
+def domain_paths(root: Path, names: Sequence[str], count: int) -> dict[str, Path]:
+    """The sets in `root`, or `root` itself if it is one set, given the model's classes."""
+    found = readers.entries(root) if root.is_dir() else []
+    parts = [Path(e) for e in found if e.is_dir() or e.name.lower().endswith(".npz")]
+    stems = [readers.name_of(part) for part in parts]
+    inner = [readers.subfolders(part) if part.is_dir() else None for part in parts]
+    if not parts or {"images", "labels"} <= set(stems):
+        return {readers.name_of(root): root}
+    if len(parts) == 1 and inner[0] is not None:  # an archive's extra level, if it holds domains
+        nested = sum(bool(readers.subfolders(folder)) for folder in inner[0]) > 1
+        if nested or any(parts[0].glob("*.npz", case_sensitive=False)):
+            return domain_paths(parts[0], names, count)
+    if all(folders == [] for folders in inner):  # folders of images: classes, or bare domains
+        if any(place is not None for place in classes.lookup(names or classes.usual(count), stems)):
+            return {readers.name_of(root): root}
+        if not names and len(parts) == count:
+            raise ValueError(f"the folders in {root} could be classes or domains; {classes.ADVICE}")
+    readers.left_out([e.path for e in found if Path(e) not in parts], "which are in no domain")
+    if len(paths := dict(zip(stems, parts, strict=True))) < len(parts):
+        twice = next(stem for stem in stems if stems.count(stem) > 1)
+        raise ValueError(f"{root} has two domains named {twice}; rename one of them")
+    official = paths.keys() <= set(CORRUPTIONS)
+    return {name: paths[name] for name in CORRUPTIONS if name in paths} if official else paths
+
+
+def corrupted_task(clean: Domain, source: Source, selection: Selection) -> Task:
+    clean, names = selection.limit(clean), selection.names(CORRUPTIONS)
+
+    def corrupted(severity: int) -> list[Domain]:
+        return [generated.corrupted(clean, name, severity, source.input.fit) for name in names]
+
+    title = selection.title(f"generated corruptions of {clean.name}")
+    return Task(title, source, selection.by_severity(corrupted))
+
+
+def own_task(path: Path, corrupt: bool, source: Source, selection: Selection) -> Task:
+    """Our corruptions of one clean set, or else the domains in `path` as they are."""
+    if corrupt:
+        return corrupted_task(read_set(path, scene_classes(source)), source, selection)
+    paths = domain_paths(path, source.names, source.classes)
+    domains = (read_set(paths[name], scene_classes(source)) for name in selection.names([*paths]))
+    return Task(f"your domains in {path.name}", source, selection.as_they_are(domains))
+
+
+def scene_classes(source: Source) -> int:
+    return source.classes if source.input.dense else 0
+
+
+def finished(task: Task, probe: Path | None, selection: Selection, vouched: bool) -> Task:
+    """With the probe, and with the labels matched to the model's classes."""
+    if probe:
+        task = replace(task, probe=selection.limit(read_set(probe, scene_classes(task.source))))
+    return task.matched(vouched)

@@ -1,1 +1,4 @@
-"""What the eval scripts share. Importing this package, or `ctta_eval.cli`, does not import torch."""
+"""What the eval scripts share. Values and imports flow one way:
+
+flags (cli) -> eval script -> Task, [Stream], [Run] -> runner -> result files -> report, figures
+"""

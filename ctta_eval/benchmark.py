@@ -5,22 +5,30 @@
 A "forward" is one plain fp32 pass of the same batch, timed between the steps.
 """
 
-import argparse
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-import timm
-import torch
-from PIL import Image
+lazy import numpy as np
+lazy import timm
+lazy import torch
+lazy from PIL import Image
 
-import data
-from ctta_eval import cli, generated, memory, models, report, runs
-from ctta_eval.catalogue import DENSE, METHODS
-from ctta_eval.corruptions import corrupt
+from ctta_eval import cli, terminal
+from ctta_eval.catalogue import DENSE, METHODS, rows
+from ctta_eval.markup import Table, as_markdown
+lazy from ctta_eval import (
+    corruptions,
+    devices,
+    generated,
+    methods,
+    models,
+    readers,
+    results,
+    streams,
+)
+lazy from ctta_eval.preprocess import NORMALIZE, Input
 
 SEGFORMER = {  # depths, widths, the head's width
     "segformer-b0": ([2, 2, 2, 2], [32, 64, 160, 256], 256),
@@ -29,95 +37,90 @@ SEGFORMER = {  # depths, widths, the head's width
 WARM_UP = 2
 
 
-def seconds(work: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
+def seconds(device: torch.device, work: Callable[..., object], *arguments: object) -> float:
+    start = devices.clock(device)
     work(*arguments)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return devices.clock(device) - start
 
 
-def random_model(args: argparse.Namespace) -> tuple[torch.nn.Module, tuple[int, int]]:
-    if args.model not in SEGFORMER:
-        if not timm.is_model(args.model):
-            raise ValueError(f"{args.model} is not a timm name, nor one of {', '.join(SEGFORMER)}")
-        return timm.create_model(args.model, num_classes=args.classes, img_size=args.size), (
-            args.size,
-            args.size,
+def random_model(name: str, size: int, classes: int) -> torch.nn.Module:
+    if name in SEGFORMER:
+        library, (depths, widths, head) = models.hugging_face(), SEGFORMER[name]
+        config = library.SegformerConfig(
+            depths=depths, hidden_sizes=widths, decoder_hidden_size=head, num_labels=classes
         )
-    library, (depths, widths, head) = models.transformers(), SEGFORMER[args.model]
-    config = library.SegformerConfig(
-        depths=depths, hidden_sizes=widths, decoder_hidden_size=head, num_labels=19
-    )
-    return library.SegformerForSemanticSegmentation(config), (args.size, round(args.size * 16 / 9))
+        return library.SegformerForSemanticSegmentation(config)
+    if not timm.is_model(name):
+        raise ValueError(f"{name} is not a timm name, nor one of {', '.join(SEGFORMER)}")
+    return timm.create_model(name, num_classes=classes, img_size=size)
 
 
-@torch.no_grad()
-def time_methods(args: argparse.Namespace) -> report.Table:
-    device, dense = runs.pick_device(args.device), args.model in SEGFORMER
-    model, shape = random_model(args)
-    source = models.Source(
-        model.to(device).eval(), args.model, args.size, *models.NORMALIZE["half"]
-    )
-    args.method = args.method or [m for m in (DENSE if dense else METHODS) if m != "oracle"]
-    table = [["method", "images a second", "forwards a step", "peak GB"]]
-    for run in runs.plan(
-        args,
-        "acdc" if dense else {10: "cifar10", 100: "cifar100"}.get(args.classes, "imagenet"),
-        device,
-    ):
-        memory.reset_peak(device)
+def time_methods(source: models.Source, sweep: methods.Sweep, steps: int) -> list[list[str]]:
+    device, size, dense, table = sweep.device, source.input.size, source.input.dense, []
+    shape = sweep.batch_size, 3, size, round(size * 16 / 9) if dense else size
+    forward = torch.no_grad()(source.model.to(device).eval().__call__)
+    for run in methods.plan(sweep, "acdc" if dense else methods.nearest_benchmark(source.classes)):
         tta, times = run.build(source), []
-        for _ in range(WARM_UP + args.steps):
-            x = torch.randn(args.batch_size, 3, *shape, device=device)
-            times.append((seconds(model, x), seconds(tta, x)))
-        plain, step = map(statistics.median, zip(*times[WARM_UP:], strict=True))
-        figures = (
-            f"{args.batch_size / step:.1f}",
-            f"{step / plain:.2f}",
-            f"{memory.peak(device) / 1e9:.1f}",
-        )
-        table.append([report.label(vars(run)), *figures])
+        devices.reset_peak(device)
+        for _ in range(WARM_UP + steps):
+            x = torch.randn(shape, device=device)
+            times.append((seconds(device, forward, x), seconds(device, tta, x)))
+        # Means, so that work which a method does only now and then counts.
+        plain, step = map(statistics.fmean, zip(*times[WARM_UP:], strict=True))
+        figures = f"{len(x) / step:.1f}", f"{step / plain:.2f}", f"{devices.peak(device) / 1e9:.1f}"
+        table.append([results.label(run.describe()), *figures])
         del tta
     return table
 
 
-def time_data(args: argparse.Namespace) -> report.Table:
-    small = torch.from_numpy(generated.demo(200, seed=0).read(np.arange(200))).permute(0, 3, 1, 2)
-    images = torch.nn.functional.interpolate(small, args.size)
-    times = {name: seconds(corrupt, images, name, 5, 0) for name in data.CORRUPTIONS}
+def time_data(size: int, batch_size: int) -> list[list[str]]:
+    cpu, shapes, corrupt = torch.device("cpu"), generated.demo(200, seed=0), corruptions.corrupt
+    small = torch.from_numpy(np.stack([shapes.read(row) for row in shapes.rows]))
+    images = torch.nn.functional.interpolate(small.permute(0, 3, 1, 2), size)
+    times = {name: seconds(cpu, corrupt, images, name, 5, 0) for name in corruptions.BY_NAME}
     times["all 15 corruptions"] = statistics.fmean(times.values())
     with tempfile.TemporaryDirectory() as folder:
-        for i, image in enumerate(
-            corrupt(images, "gaussian_noise", 3, 0).permute(0, 2, 3, 1).numpy()
-        ):
-            Image.fromarray(image).save(Path(folder) / f"{i}.jpg", quality=85)
-        steps = data.stream(
-            [data.from_folder(Path(folder), [], data.fit(args.size))], args.batch_size
-        )
-        times["JPEG loading, one thread"] = seconds(list, data.prefetch(steps, data.load, 1))
-    return [
-        ["work", "images a second"],
-        *([name, f"{len(images) / t:.0f}"] for name, t in times.items()),
-    ]
+        for i, image in enumerate(corrupt(images, "gaussian_noise", 3, 0).permute(0, 2, 3, 1)):
+            Image.fromarray(image.numpy()).save(Path(folder) / f"{i}.jpg", quality=85)
+        steps = streams.Stream().steps([readers.from_folder(Path(folder))], batch_size)
+        batches = streams.load(steps, Input(size, *NORMALIZE["none"]).fit)
+        times["JPEG loading, one thread"] = seconds(cpu, list, batches)
+    return [[name, f"{len(images) / time:.0f}"] for name, time in times.items()]
 
 
+@terminal.plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cli.method_flags(flags)
-    flags.add_argument(
-        "--model", default="vit_tiny_patch16_224", help=f"a timm ViT, {', '.join(SEGFORMER)}"
-    )
-    for name, default in (("size", 224), ("classes", 1000), ("batch-size", 16), ("steps", 3)):
-        flags.add_argument(
-            f"--{name}", type=cli.positive, default=default, help=f"default: {default}"
-        )
-    flags.add_argument("--data", action="store_true", help="time corruptions and JPEG loading")
-    flags.set_defaults(recipe="stable", grid=None, seed=[1], given={"method"})
+    flags, names = terminal.Parser(description=__doc__), tuple(m for m in METHODS if m != "oracle")
+    cli.add_method_flags(flags, names, cli.Preset("", 16, method="all that suit the model"))
+    add, positive = flags.add_argument, terminal.positive
+    add("--model", default="vit_tiny_patch16_224", help=f"a timm ViT, {', '.join(SEGFORMER)}")
+    add("--size", type=positive, default=224, help="the input's height")
+    add("--classes", type=positive, help="their number (default: 1000; for a SegFormer 19)")
+    add("--batch-size", type=positive, default=16, help="images a step")
+    add("--steps", type=positive, default=3, help="to time")
+    add("--data", action="store_true", help="time corruptions and JPEG loading instead")
     args = flags.parse_args(argv)
-    with cli.plain_errors():
-        title = f"{'Input' if args.data else args.model} at {args.size} px, batch {args.batch_size}"
-        print(report.layout(title, (time_data if args.data else time_methods)(args), "markdown"))
+    title = f"{'Input' if args.data else args.model} at {args.size} px, batch {args.batch_size}"
+    if args.data:
+        head, table = ["Work", "Images a second"], time_data(args.size, args.batch_size)
+    else:
+        dense = args.model in SEGFORMER
+        classes = args.classes or (19 if dense else 1000)
+        model = random_model(args.model, args.size, classes)
+        taken = Input(args.size, *NORMALIZE["half"], dense=dense)
+        source = models.Source(model, args.model, taken, classes=classes)
+        sweep = methods.Sweep(
+            rows(*args.method or (name for name in names if name in DENSE or not dense)),
+            devices.pick(args.device),
+            args.recipe,
+            cli.settings(args.set),
+            batch_size=args.batch_size,
+            precision=args.precision,
+            compile=args.compile,
+        )
+        head = ["Method", "Images a second", "Forwards a step", "Peak GB"]
+        table = time_methods(source, sweep, args.steps)
+    print(as_markdown(Table(title, head, table)))
 
 
 if __name__ == "__main__":

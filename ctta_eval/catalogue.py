@@ -2,22 +2,18 @@
 
 from typing import Any
 
-METHODS = {
-    "source": "ctta_eval.baselines.base:Source",
-    "tent": "ctta_eval.baselines.tent:Tent",
-    "cotta": "ctta_eval.baselines.cotta:CoTTA",
-    "vida": "ctta_eval.baselines.vida:ViDA",
-    "rem": "ctta_eval.baselines.rem:REM",
-    "roid": "ctta_eval.baselines.roid:ROID",
-    "cora": "d_align:CorA",
-    "dalign": "d_align:DAlign",
-    "moase": "moase_pp:MoASEPP",
-    "moasepp": "moase_pp:MoASEPP",
-    "oracle": "ctta_eval.oracle:Oracle",
-}
-DENSE = ("source", "tent", "cotta", "moase", "moasepp", "oracle")  # these can segment
+METHODS = {  # as a flag names them, and as a table does
+    "source": "Source", "tent": "Tent", "cotta": "CoTTA", "vida": "ViDA", "rem": "REM",
+    "roid": "ROID", "cora": "CorA", "dalign": "D-Align",
+    "moase": "MoASE", "moasepp": "MoASE++", "oracle": "Oracle",
+}  # fmt: skip
+DENSE = ("source", "tent", "cotta", "moase", "moasepp", "oracle")  # can segment
 
-Grid = list[tuple[str, dict[str, Any]]]
+type Grid = list[tuple[str, dict[str, Any]]]
+
+
+def rows(*methods: str) -> Grid:
+    return [(method, {}) for method in methods]
 
 
 def vary(method: str, key: str, values: list, **fixed: Any) -> Grid:

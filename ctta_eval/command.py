@@ -1,18 +1,20 @@
-"""The installed `ctta` command. The wheel keeps the scripts in one package; this runs them."""
+"""The installed `ctta` command. Installing puts the eval scripts in `ctta_eval.scripts`."""
 
-import runpy
-import sys
-from pathlib import Path
+import argparse
 
-COMMANDS = {name: f"eval_{name}" for name in ("cifar", "imagenet", "acdc", "clip")}
-COMMANDS |= {name: f"ctta_eval.{name}" for name in ("report", "benchmark")}
+from ctta_eval import benchmark, report, terminal
+from ctta_eval.scripts import eval_acdc, eval_cifar, eval_clip, eval_imagenet, eval_own
+
+COMMANDS = {
+    "cifar": eval_cifar, "imagenet": eval_imagenet, "acdc": eval_acdc, "clip": eval_clip,
+    "own": eval_own, "report": report, "benchmark": benchmark,
+}  # fmt: skip
 
 
 def main() -> None:
-    name = sys.argv[1] if len(sys.argv) > 1 else ""
-    if name not in COMMANDS:
-        print(f"usage: ctta {{{','.join(COMMANDS)}}} [--help] [flags]")
-        sys.exit(0 if name in ("-h", "--help") else 2)
-    sys.path.insert(0, str(Path(__file__).parent))
-    sys.argv[:2] = [f"ctta {name}"]
-    runpy.run_module(COMMANDS[name], run_name="__main__")
+    summaries = (f"{name:10} {str(m.__doc__).splitlines()[0]}" for name, m in COMMANDS.items())
+    flags = terminal.Parser(prog="ctta", description="\n".join(summaries))
+    flags.add_argument("command", choices=COMMANDS, help="what to run")
+    flags.add_argument("flags", nargs=argparse.REMAINDER, help="its own; see its --help")
+    args = flags.parse_args()
+    COMMANDS[args.command].main(args.flags)

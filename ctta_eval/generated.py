@@ -1,8 +1,11 @@
 """Domains that we make: corruptions of a clean set, and a demo of drawn shapes."""
 
 import functools
+import itertools
 import math
 import tempfile
+import threading
+import weakref
 from dataclasses import replace
 from typing import IO
 
@@ -10,36 +13,44 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-import data
+from ctta_eval import digests, readers
 from ctta_eval.corruptions import corrupt
-from data import Domain
+from ctta_eval.streams import Domain, Fit
 
 CHUNK = 50  # images that share a seed; fixed, so that pixels never depend on the batch size
 
 
-def corrupted(clean: Domain, name: str, severity: int) -> Domain:
+def corrupted(clean: Domain, name: str, severity: int, fit: Fit) -> Domain:
     """Made on first use into an unnamed temporary file, which all runs of a command share."""
+    lock = threading.Lock()
 
     @functools.cache
-    def prepare() -> tuple[IO[bytes], tuple[int, ...]]:
-        file, shapes = tempfile.TemporaryFile(), set()  # noqa: SIM115
+    def prepare() -> tuple[IO[bytes], dict[int, tuple[int, tuple[int, ...]]]]:
+        """The file, and each row's offset and shape."""
+        file, places = tempfile.TemporaryFile(), []  # noqa: SIM115
+        weakref.finalize(read, file.close)
         for start in range(0, len(clean), CHUNK):
-            images = torch.from_numpy(clean.read(np.arange(start, min(start + CHUNK, len(clean)))))
-            seed = int(data.digest(name, severity, start), 16)
-            images = corrupt(images.permute(0, 3, 1, 2), name, severity, seed).permute(0, 2, 3, 1)
-            shapes.add(tuple(images.shape[1:]))
-            file.write(images.contiguous().numpy().data)
-        if len(shapes) > 1:
-            raise ValueError(f"the images of {clean.name} must be of one size to be corrupted")
+            seed = int(digests.of(name, severity, start), 16)
+            chunk = [fit(clean.read(row)) for row in clean.rows[start : start + CHUNK]]
+            for shape, alike in itertools.groupby(chunk, np.shape):
+                x = torch.from_numpy(np.stack(list(alike))).permute(0, 3, 1, 2)
+                for image in corrupt(x, name, severity, seed).permute(0, 2, 3, 1):
+                    places.append((file.tell(), shape))
+                    file.write(image.numpy().tobytes())
         file.flush()
-        return file, (len(clean), *shapes.pop())
+        return file, dict(zip(clean.rows, places, strict=True))
 
-    def read(index: np.ndarray) -> np.ndarray:
-        file, shape = prepare()
-        return np.asarray(np.memmap(file, np.uint8, "r", shape=shape)[index])
+    def read(row: int) -> np.ndarray:
+        file, places = prepare()
+        offset, shape = places[row]
+        with lock:
+            file.seek(offset)
+            return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
 
-    digest = data.digest(clean.digest, name, severity)
-    return replace(clean, name=name, read=read, digest=digest, prepare=prepare)
+    def content(rows: np.ndarray) -> str:
+        return digests.of(clean.content(rows), name, severity)
+
+    return replace(clean, name=name, read=read, content=content, prepare=prepare)
 
 
 def demo(count: int, seed: int) -> Domain:
@@ -71,4 +82,4 @@ def demo(count: int, seed: int) -> Domain:
     pixels = 0.35 + 0.3 * clouds + 0.35 * mask * tint / tint.abs().amax(1, keepdim=True)
     pixels += 0.07 * torch.randn(pixels.shape, generator=rng)  # grain, as photographs have
     images = (255 * pixels.clamp(0, 1)).byte().permute(0, 2, 3, 1).contiguous().numpy()
-    return data.from_arrays("demo", lambda: images, labels.numpy(), "the demo")
+    return readers.from_arrays("drawn shapes", images, labels.numpy(), (), "the demo")

@@ -1,65 +1,78 @@
-"""Source models, loaded strictly, each with the preprocessing that it expects."""
+"""Source models, each with the preprocessing and the class names that it records."""
 
-import hashlib
-import json
-import pickle
-import runpy
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, resolve_model_data_config
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from torch import Tensor, nn
+lazy import transformers
 
-NORMALIZE = {
-    "none": ((0.0,) * 3, (1.0,) * 3),
-    "half": ((0.5,) * 3, (0.5,) * 3),
-    "imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD),
-}
+from ctta_eval import checkpoints, classes, digests, terminal, user_code
+from ctta_eval.preprocess import NORMALIZE, Input
+from moase_pp import run
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A model as it was asked for. What is left out comes from the model."""
+
+    name: str | None = None  # a timm name, a Hugging Face id or folder, or file.py:function
+    checkpoint: Path | None = None
+    size: int | None = None
+    normalize: str | None = None
+    names: tuple[str, ...] = ()  # of its classes
+
+    def over(self, default: Choice) -> Choice:
+        return replace(default, **{key: value for key, value in vars(self).items() if value})
 
 
 @dataclass(frozen=True)
 class Source:
     model: nn.Module
     name: str
-    size: int  # the input's height
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    interpolation: str = "bilinear"
-    crop: float = 1.0  # the share of a photograph's shorter side that is kept
-    dense: bool = False  # a segmentation model, whose input keeps its aspect ratio
-
-    def pixels(self, images: Tensor) -> Tensor:
-        """uint8 (B, H, W, 3) -> the model's input, on the images' device."""
-        x = images.permute(0, 3, 1, 2).contiguous() / 255
-        size = self.size, round(self.size * x.shape[3] / x.shape[2]) if self.dense else self.size
-        if x.shape[2:] != size:
-            shrink = x.shape[2] > self.size and not self.dense
-            x = F.interpolate(x, size, mode=self.interpolation, antialias=shrink).clamp_(0, 1)
-        for channel, mean, std in zip(x.unbind(1), self.mean, self.std, strict=True):
-            channel.sub_(mean).div_(std)
-        return x
-
-    @torch.no_grad()
-    def classes(self) -> int:
-        output = self.model(torch.zeros(1, 3, self.size, self.size))
-        logits = getattr(output, "logits", output)
-        if logits.ndim != (4 if self.dense else 2):
-            wanted = "(B, classes, H, W)" if self.dense else "(B, classes)"
-            raise ValueError(f"{self.name} gives {tuple(logits.shape)}, not logits {wanted}")
-        return logits.shape[1]
+    input: Input
+    names: tuple[str, ...] = ()  # of its classes, if it records them
+    classes: int = 0
+    from_file: bool = False  # the weights are a checkpoint's, not the named model's own
+    code: frozenset[str] = frozenset()  # a user's files
 
     def describe(self) -> dict[str, Any]:
-        sha = hashlib.sha256()
-        for _, tensor in sorted(self.model.state_dict().items()):
-            sha.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
-        fields = {key: value for key, value in vars(self).items() if key != "model"}
-        return fields | {"weights": sha.hexdigest()[:16]}
+        kinds = {type(m) for m in self.model.modules() if __package__ not in type(m).__module__}
+        code = digests.of_code(self.code | user_code.files_of(kinds))
+        structure = digests.of(code, digests.of_all(attributes(self.model)), self.names)
+        weights = weights_digest(self.model.state_dict())
+        return {"name": self.name, "weights": weights, "code": structure} | asdict(self.input)
+
+
+def raw(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+
+
+def weights_digest(state: dict[str, Tensor]) -> str:
+    return digests.of_all(raw(tensor) for _, tensor in sorted(state.items()))
+
+
+def attributes(model: nn.Module) -> Iterator[object]:
+    """What shapes the output besides weights and code: layers, settings and unsaved tensors."""
+    for module in model.modules():
+        yield type(module).__qualname__
+        for key, value in sorted((vars(module) | module._buffers).items()):
+            if isinstance(value, Tensor):
+                yield from (key, raw(value))
+            elif is_plain(value):
+                yield key, value
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, bool | int | float | str)
 
 
 class Segmenter(nn.Module):
@@ -77,80 +90,32 @@ class Segmenter(nn.Module):
         tokens = self.encoder.forward_features(x)[:, self.encoder.num_prefix_tokens :]
         logits = F.pixel_shuffle(self.head(tokens).mT.unflatten(2, grid), 4)
         cell = self.encoder.patch_embed.patch_size[0] / 4
-        return logits[
-            ..., : round(x.shape[2] / cell), : round(x.shape[3] / cell)
-        ]  # less the padding
+        height, width = (round(length / cell) for length in x.shape[2:])
+        return logits[..., :height, :width]  # less the padding
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A file's weights, and the description that our own source training stores with them."""
-    if not path.is_file():
-        raise ValueError(f"there is no checkpoint at {path}")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return load_file(path), json.loads((file.metadata() or {}).get("ctta", "{}"))
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        OSError,
-    ) as error:
-        with path.open("rb") as raw:
-            page = raw.read(64).lstrip().startswith(b"<")
-        cause = "a web page" if page else "truncated, or holds more than tensors"
-        raise ValueError(f"{path.name} is not a checkpoint: it is {cause}") from error
-    if isinstance(state, dict):
-        state = state.get("model", state.get("state_dict", state))
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise ValueError(f"{path} holds no weights, at its top or under `model` or `state_dict`")
-    return {key.removeprefix("module."): value for key, value in state.items()}, {}
-
-
-def load_strictly(model: nn.Module, state: dict[str, Tensor], path: Path, name: str) -> None:
-    ours, theirs = ({k: tuple(v.shape) for k, v in s.items()} for s in (model.state_dict(), state))
-    if wrong := sorted(k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)):
-        raise ValueError(
-            f"{path} does not fit {name}: {len(wrong)} tensors differ, such as {wrong[0]} "
-            f"({theirs.get(wrong[0], 'absent')} in the file, "
-            f"{ours.get(wrong[0], 'absent')} in the model)"
-        )
-    model.load_state_dict(state)
-
-
-def transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ValueError(
-            "Hugging Face models need one more package: pip install transformers"
-        ) from error
+def hugging_face() -> Any:
+    terminal.require("transformers", "Hugging Face models")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
 
 
-def from_hub(loader: Any, name: str) -> nn.Module:
+def from_hub(loader: Any, name: str) -> Source:
+    """With the preprocessing that the model's image processor describes."""
     model, report = loader.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name} has no trained weights for {missing[0]}")
-    return model
-
-
-def hub_source(model: nn.Module, name: str, dense: bool = False) -> Source:
-    """Add the preprocessing that the model's image processor describes."""
-    own = transformers().AutoImageProcessor.from_pretrained(name)
+    own = transformers.AutoImageProcessor.from_pretrained(name)
     side = own.size.get("shortest_edge") or own.size["height"]
     size = own.crop_size["height"] if getattr(own, "do_center_crop", False) else side
     mean, std = (own.image_mean, own.image_std) if own.do_normalize else NORMALIZE["none"]
     interpolation = "bicubic" if own.resample == 3 else "bilinear"
-    return Source(model, name, size, tuple(mean), tuple(std), interpolation, size / side, dense)
+    crop = getattr(own, "crop_pct", None) or size / side
+    return Source(model, name, Input(size, (*mean,), (*std,), interpolation, crop))
 
 
-def from_timm(name: str, state: dict[str, Tensor], size: int | None) -> Source:
+def from_timm(name: str, state: dict[str, Tensor]) -> Source:
     """Pretrained; or, given weights, empty with their class count and resolution."""
     options: dict[str, Any] = {}
     heads = getattr(timm.get_pretrained_cfg(name), "classifier", "head")
@@ -158,64 +123,102 @@ def from_timm(name: str, state: dict[str, Tensor], size: int | None) -> Source:
         options["num_classes"] = len(state[head])
     if {"pos_embed", "patch_embed.proj.weight"} <= state.keys():
         grid = int(state["pos_embed"].shape[1] ** 0.5)  # rounding drops the class token
-        size = grid * state["patch_embed.proj.weight"].shape[-1]
-    if size and timm.models.is_model_in_modules(name, ["vision_transformer", "deit"]):
-        options["img_size"] = size
-    model: Any = timm.create_model(name, pretrained=not state, **options)
+        options["img_size"] = grid * state["patch_embed.proj.weight"].shape[-1]
+    try:
+        model: Any = timm.create_model(name, pretrained=not state, **options)
+    except RuntimeError as error:  # timm's type for an unknown tag and for a failed download
+        raise ValueError(f"cannot load {name}: {error}") from error
     if not model.num_classes:
         raise ValueError(f"{name} has no trained head")
     own = resolve_model_data_config(model)
-    if state:  # fine-tuning on small images is done with a plain bilinear resize
-        own["interpolation"] = "bilinear"
-    if not state and timm.is_model(name):  # an untagged name's weights change between releases
-        name = f"{name.partition('.')[0]}.{model.pretrained_cfg['tag']}"
-    size = size or own["input_size"][1]
-    return Source(model, name, size, own["mean"], own["std"], own["interpolation"], own["crop_pct"])
+    size = options.get("img_size", own["input_size"][1])
+    # Fine-tuning on small images is done with a plain bilinear resize.
+    interpolation = "bilinear" if state else own["interpolation"]
+    taken = Input(size, own["mean"], own["std"], interpolation, own["crop_pct"])
+    if timm.is_model(name):  # an untagged name's pretrained weights change between releases
+        name = name.partition(".")[0] + ("" if state else f".{model.pretrained_cfg['tag']}")
+    subset = None if state else infer_imagenet_subset(model)
+    return Source(model, name, taken, (*ImageNetInfo(subset).label_names(),) if subset else ())
 
 
-def load(
-    name: str,
-    checkpoint: Path | None = None,
-    size: int | None = None,
-    normalize: str | None = None,
-    dense: bool = False,
-) -> Source:
-    """`name` is a timm name, a Hugging Face id or folder, or `file.py:function`."""
-    state, own = read_checkpoint(checkpoint) if checkpoint else ({}, {})
-    file, _, function = name.rpartition(":")
-    if own:
-        name = own["name"]
-        model = (
-            Segmenter(name, own["classes"]) if own["dense"] else from_timm(name, state, None).model
-        )
-        source = Source(
-            model, name, own["size"], tuple(own["mean"]), tuple(own["std"]), dense=dense
-        )
-    elif file.endswith(".py"):
-        if not (size and normalize):
+def recorded_names(model: nn.Module) -> Sequence[str]:
+    """As timm and Hugging Face keep them, or a list `model.classes`."""
+    names = (
+        getattr(model, "classes", None)
+        or getattr(model, "pretrained_cfg", {}).get("label_names")
+        or getattr(getattr(model, "config", None), "id2label", ())
+    )
+    if isinstance(names, dict):
+        names = [names[key] for key in sorted(names, key=int)]
+    if not isinstance(names, list | tuple) or all(re.match(r"LABEL_\d", str(n)) for n in names):
+        return ()
+    # Hubs spell ImageNet's classes in words, each hub a little differently.
+    words = classes.imagenet()
+    pairs = zip(names, words.values(), strict=False)
+    agree = sum(classes.plain(str(name)).split(",")[0] in classes.plain(w) for name, w in pairs)
+    return list(words) if len(names) == len(words) and agree > 0.99 * len(words) else names
+
+
+def load(choice: Choice, default: Choice | None = None, dense: bool = False) -> Source:
+    """The `default` fills in what is left out, unless the checkpoint describes itself."""
+    state, own = checkpoints.read(choice.checkpoint) if choice.checkpoint else ({}, {})
+    if default and "name" not in own:
+        # A preset's size is for models that take any; a classifier's weights fix its own.
+        flexible = dense or ".py:" in (choice.name or "")
+        choice = choice.over(default if flexible else replace(default, size=None))
+    name = choice.name or own.get("name", "")
+    if "name" in own:  # trained here
+        if name.partition(".")[0] != own["name"].partition(".")[0]:
+            raise ValueError(f"{choice.checkpoint} holds a {own['name']}, not a {name}")
+        model = Segmenter(name, own["classes"]) if own["dense"] else from_timm(name, state).model
+        source = Source(model, name, Input(own["size"], (*own["mean"],), (*own["std"],)))
+    elif ".py:" in name:
+        if not (choice.size and choice.normalize):
             raise ValueError(f"{name} does not describe its input: give --size and --normalize")
-        if not callable(factory := runpy.run_path(file).get(function)):
-            raise ValueError(f"{file} has no function {function}")
-        source = Source(factory(), function, size, *NORMALIZE[normalize], dense=dense)
+        factory, code = user_code.load(name)
+        torch.manual_seed(0)  # so that whatever it leaves random is the same in every command
+        if not isinstance(model := factory(), nn.Module):
+            raise ValueError(f"{name} returns a {type(model).__name__}, not a torch module")
+        stated = Input(choice.size, *NORMALIZE[choice.normalize])
+        source = Source(model, name.rpartition(":")[2], stated, code=frozenset(code))
     elif timm.is_model(name) or name.startswith("hf-hub:"):
-        if checkpoint and not normalize:
+        if state and not choice.normalize:
             raise ValueError(
-                f"{checkpoint} does not record how its input was normalised in training: "
+                f"{choice.checkpoint} does not record how its input was normalised in training: "
                 "give --normalize none, half or imagenet"
             )
-        try:
-            source = replace(from_timm(name, state, size), dense=dense)
-        except RuntimeError as error:  # timm's type for an unknown tag and for a failed download
-            raise ValueError(f"cannot load {name}: {error}") from error
+        source = from_timm(name, state)
     elif "/" in name or Path(name).is_dir():
-        task = "SemanticSegmentation" if dense else "ImageClassification"
-        source = hub_source(
-            from_hub(getattr(transformers(), f"AutoModelFor{task}"), name), name, dense
-        )
+        library = hugging_face()
+        segmenter = library.AutoModelForSemanticSegmentation
+        source = from_hub(segmenter if dense else library.AutoModelForImageClassification, name)
     else:
         raise ValueError(f"{name} is not a timm name, a Hugging Face id, a folder or a file")
-    if checkpoint:
-        load_strictly(source.model, state, checkpoint, name)
-    source.model.eval()
-    mean, std = NORMALIZE[normalize] if normalize else (source.mean, source.std)
-    return replace(source, mean=mean, std=std, size=size if size and dense else source.size)
+    if choice.checkpoint:
+        checkpoints.load_strictly(source.model, state, choice.checkpoint, name)
+    names = choice.names or own.get("names") or recorded_names(source.model) or source.names
+    mean, std = NORMALIZE.get(choice.normalize or "", (source.input.mean, source.input.std))
+    size = choice.size or source.input.size
+    if size != source.input.size and hasattr(source.model, "set_input_size"):
+        source.model.set_input_size(img_size=(size, size))  # type: ignore[operator]
+    taken = replace(source.input, size=size, mean=mean, std=std, dense=dense)
+    return checked(replace(source, input=taken, names=(*map(str, names),), from_file=bool(state)))
+
+
+@torch.no_grad()
+def checked(source: Source) -> Source:
+    """With its class count, once it has given sound logits."""
+    name, size, dense = source.name, source.input.size, source.input.dense
+    for key, weight in source.model.eval().cpu().named_parameters():
+        if not weight.isfinite().all():
+            raise ValueError(f"{name} has NaN or infinite weights, first in {key}")
+    try:
+        logits = run(source.model, torch.zeros(1, 3, size, size), bf16=False)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise ValueError(f"{name} fails on an image of {size} px: {error}") from error
+    if logits.ndim != (4 if dense else 2):
+        wanted = "(B, classes, H, W)" if dense else "(B, classes)"
+        raise ValueError(f"{name} gives {tuple(logits.shape)}, not logits {wanted}")
+    if len(source.names) not in (0, count := logits.shape[1]):
+        raise ValueError(f"{name} has {count} classes, but {len(source.names)} names for them")
+    return replace(source, classes=count)

@@ -5,7 +5,7 @@ from torch import Generator, Tensor
 
 from ctta_eval.baselines.base import Config
 from ctta_eval.baselines.tent import Tent
-from data import IGNORE, UNLABELLED
+from ctta_eval.streams import IGNORE, UNLABELLED
 
 
 class Oracle(Tent):

@@ -4,286 +4,194 @@ python -m ctta_eval.report results --format latex
 """
 
 import csv
-import io
-import json
-import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ctta_eval import cli
+from ctta_eval import files, results, terminal
+from ctta_eval.markup import FORMATS, Best, Table
+from ctta_eval.results import SHORT, Result, by_run, mean, mean_score, scored
+lazy from ctta_eval import figures
 
-FORMAT = 1  # of result, state and saved-model files
-SHORT = {
-    "gaussian_noise": "gauss", "shot_noise": "shot", "impulse_noise": "impul",
-    "defocus_blur": "defoc", "glass_blur": "glass", "motion_blur": "motion", "zoom_blur": "zoom",
-    "brightness": "bright", "contrast": "contr", "elastic_transform": "elast", "pixelate": "pixel",
-    "jpeg_compression": "jpeg",
-}  # fmt: skip
+METRICS = {"error": "Error", "accuracy": "Accuracy", "mIoU": "mIoU"}
 CITYSCAPES = (
     "road", "sidewalk", "building", "wall", "fence", "pole", "light", "sign", "vegetation",
     "terrain", "sky", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
 )  # fmt: skip
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-         "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
-         "±": r"$\pm$"} | {c: "\\" + c for c in "&%$#_{}"}  # fmt: skip
-
-Result = dict[str, Any]
-Table = list[list[str]]  # the first row and the first column hold names
 
 
-def versioned(content: Any, path: Path) -> dict[str, Any]:
-    if not isinstance(content, dict) or "format" not in content:
-        raise ValueError(f"{path} was not written by an eval script")
-    if content["format"] != FORMAT:
-        raise ValueError(f"{path} has format {content['format']}; this release reads {FORMAT}")
-    return content
-
-
-def read(path: Path) -> Result:
-    try:
-        return versioned(json.loads(path.read_bytes()), path)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not a result file: {error}") from error
-
-
-def label(result: Result) -> str:
-    notes = [result["recipe"]] * (result["recipe"] != "published")
-    notes += [f"{key}={value}" for key, value in result["settings"].items()]
-    return f"{result['method']} ({', '.join(notes)})" if notes else result["method"]
-
-
-def grouped(results: Iterable[Result], *keys: str) -> list[list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(json.dumps([result[key] for key in keys], sort_keys=True), []).append(
-            result
-        )
-    return list(groups.values())
-
-
-def by_run(results: list[Result]) -> dict[str, list[Result]]:
-    """Runs that differ only in their seed, under a label that tells them from the others."""
-    flat = [
-        r | {"unseeded": r["config"] | {"seed": 0}, "precision": r["config"]["precision"]}
-        for r in results
-    ]
-    rows = {}
-    for group in sorted(
-        grouped(flat, "method", "unseeded", "batch_size", "code"),
-        key=lambda g: g[0]["method"] != "source",
-    ):
-        first = group[0]
-        name = label(first)
-        for key, peers in (
-            ("batch_size", flat),
-            ("precision", flat),
-            ("code", [r for r in flat if label(r) == name]),
-        ):
-            if len({r[key] for r in peers}) > 1:
-                name += f", {key.replace('_', ' ')} {first[key]}"
-        name += ", compiled" * first["config"]["compile"]
-        rows[name] = list({r["config"]["seed"]: r for r in group}.values())
-    return rows
-
-
-def scored(result: Result, turn: int = 0) -> dict[tuple[int, str], float | None]:
-    """The columns that count towards the mean, in one round or in all."""
-    role = "frozen" if result["protocol"]["adapt_on"] else "adapt"
-    columns = [c for c in result["columns"] if c["role"] == role and turn in (0, c["round"])]
-    return {(c["round"], c["domain"]): c["score"] for c in columns}
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
-
-
-def cell(values: Sequence[float | None], spread: bool = False, sign: str = "") -> str:
+def cell(values: Iterable[float | None], spread: bool = False, style: str = "z.1f") -> str:
     if not (known := [value for value in values if value is not None]):
         return "-"
     deviation = f" ± {statistics.stdev(known):.1f}" if spread and len(known) > 1 else ""
-    return f"{statistics.fmean(known):{sign}.1f}{deviation}"
+    return f"{statistics.fmean(known):{style}}{deviation}"
 
 
-def domain_table(results: list[Result]) -> Table:
-    protocol, runs = results[0]["protocol"], by_run(results)
-    names = [name for _, name in scored(results[0], 1)]
+def mark_best(rows: list[list[str]], picks: list[Callable]) -> None:
+    """`picks` has min or max for each column after the names."""
+    for j, pick in enumerate(picks, 1):
+        values = {i: float(row[j].split()[0]) for i, row in enumerate(rows) if row[j] != "-"}
+        best = pick(values.values(), default=None)
+        for i in (i for i, value in values.items() if value == best and len(values) > 1):
+            rows[i][j] = Best(rows[i][j])
+
+
+def by_domain(columns: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    found = defaultdict(list)
+    for column in columns:
+        found[column["domain"]].append(column)
+    return found
+
+
+def domain_names(result: Result) -> list[str]:
+    protocol = result["protocol"]
     if protocol["stream"] == "mixed":
-        names = list(dict.fromkeys(name for name, *_ in protocol["domains"]))
-    source = next((r for r in results if r["method"] == "source"), None)
-    turns = [*range(1, protocol["rounds"] + 1), 0] if protocol["rounds"] > 1 else [0]
-    table = [
-        [
-            "method",
-            *(SHORT.get(n, n) for n in names),
-            "mean",
-            "gain",
-            *["clean"] * bool(protocol["probe"]),
-        ]
+        return list(dict.fromkeys(name for name, *_ in protocol["domains"]))
+    return [column["domain"] for column in scored(result, 1)]
+
+
+def caption(quantity: str, protocol: dict[str, Any]) -> str:
+    model, counts = protocol["model"], sorted({count for _, count, _ in protocol["domains"]})
+    images = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+    stream = results.stream_words(protocol)
+    return (
+        f"{quantity} on {protocol['data']}; {images} images a domain; {stream}; "
+        f"{model['name']} at {model['size']} px, weights {model['weights'][:8]}, "
+        + (f"code {model['code'][:6]}, " if "code" in model else "")
+        + f"input mean {model['mean'][0]:.2f}"
+    )
+
+
+def domain_table(group: list[Result]) -> Table:
+    protocol, names = group[0]["protocol"], domain_names(group[0])
+    sources = [r for r in group if r["method"] == "source"]
+    sign, better = (-1, min) if protocol["metric"] == "error" else (1, max)
+
+    def row(name: str, seeds: list[Result], turn: int) -> list[str]:
+        columns = by_domain(c for r in seeds for c in scored(r, turn))
+        means, source = [mean_score(r, turn) for r in seeds], results.source_for(seeds[0], sources)
+        before, after = mean_score(source, turn) if source else None, mean(means)
+        gain = None if before is None or after is None else sign * (after - before)
+        cells = [cell(c["score"] for c in columns[domain]) for domain in names]
+        cells += [cell(means, spread=True), cell([gain], style="+z.1f")]
+        if protocol["probe"]:
+            last = turn or protocol["rounds"]  # the probe ends each round
+            ends = ([c for c in r["columns"] if c["round"] == last][-1] for r in seeds)
+            cells.append(cell(column["score"] for column in ends))
+        name += f", {len(seeds)} seeds" * (len(seeds) > 1) + f", round {turn}" * bool(turn)
+        return [name, *cells]
+
+    rows, whole = [], []
+    for name, seeds in by_run(group).items():
+        if protocol["rounds"] > 1 and seeds[0]["method"] != "source":
+            rows += [row(name, seeds, turn) for turn in range(1, protocol["rounds"] + 1)]
+        rows.append(row(name, seeds, 0))
+        if seeds[0]["method"] != "oracle":  # it sees the labels, so it does not compete
+            whole.append(rows[-1])
+    extra = ["Gain", "Clean"] if protocol["probe"] else ["Gain"]
+    mark_best(whole, [*[better] * (len(names) + 1), *[max, better][: len(extra)]])
+    quoted = [
+        [f"{name} (quoted)", *(values or ["-"] * len(names)), centre, *["-"] * len(extra)]
+        for name, values, centre in published(protocol)
     ]
-    for name, seeds in runs.items():
-        for turn in [0] if seeds[0]["method"] == "source" else turns:
-            scores = [scored(r, turn) for r in seeds]
-            row = [
-                name + f", {len(seeds)} seeds" * (len(seeds) > 1) + f", round {turn}" * bool(turn)
-            ]
-            row += [cell([v for s in scores for (_, d), v in s.items() if d == n]) for n in names]
-            means = [mean(s.values()) for s in scores]
-            base = mean(scored(source, turn).values()) if source else None
-            sign = -1 if protocol["metric"] == "error" else 1
-            gain = mean(sign * (m - base) for m in means if m is not None and base is not None)
-            row += [cell(means, spread=True), cell([gain], sign="+")]
-            if protocol["probe"]:
-                probes = (
-                    [c for c in r["columns"] if c["role"] == "probe" and turn in (0, c["round"])]
-                    for r in seeds
-                )
-                row.append(cell([columns[-1]["score"] for columns in probes]))
-            table.append(row)
-    for name, values, centre in published(protocol):
-        padding = ["-"] * (len(table[0]) - len(names) - 2)
-        table.append([f"{name} (quoted)", *(values or ["-"] * len(names)), centre, *padding])
-    return table
+    head = ["Method", *(SHORT.get(name, name) for name in names), "Mean", *extra]
+    return Table(caption(f"{METRICS[protocol['metric']]} (%)", protocol), head, rows, quoted)
 
 
 def published(protocol: dict[str, Any]) -> list[tuple[str, list[str], str]]:
     """The papers' rows for exactly this protocol."""
-    key = (
-        f"{protocol['published']}/{protocol['metric']}"
-        + f"/adapt-on-{protocol['adapt_on']}" * bool(protocol["adapt_on"])
-    )
+    if not protocol["published"] or protocol["order"]:
+        return []
+    key = f"{protocol['published']}/{protocol['metric']}"
+    key += f"/adapt-on-{protocol['adapt_on']}" * bool(protocol["adapt_on"])
     with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
-        rows = [
-            row for row in csv.DictReader(file) if row["protocol"] == key and not protocol["order"]
-        ]
-    return [
-        (f"{row['method']}, {row['source']}", row["domains"].split(), row["mean"]) for row in rows
-    ]
+        rows = [row for row in csv.DictReader(file) if row["protocol"] == key]
+    return [(f"{r['method']}, {r['source']}", r["domains"].split(), r["mean"]) for r in rows]
 
 
-def class_table(results: list[Result]) -> Table:
+def estimate_table(group: list[Result]) -> Table:
+    """What each wrapper made of each domain. Where it finds no shift, it stands back."""
+    names, rows = list(dict.fromkeys(name for name, *_ in group[0]["protocol"]["domains"])), []
+    for name, seeds in by_run(group).items():
+        columns = by_domain(c for r in seeds for c in r["columns"])
+        for key in dict.fromkeys(key for c in seeds[0]["columns"] for key in c["estimates"]):
+            values = ([c["estimates"].get(key) for c in columns[domain]] for domain in names)
+            rows.append([f"{name}: {key}", *(cell(each, style=".2f") for each in values)])
+    title = caption("Each method's own mean estimates (0 to 1)", group[0]["protocol"])
+    return Table(title, ["Estimate", *(SHORT.get(name, name) for name in names)], rows)
+
+
+def class_table(group: list[Result]) -> Table:
     """Each class's IoU, averaged over domains, rounds and seeds."""
-    if results[0]["protocol"]["metric"] != "mIoU":
-        raise ValueError("only segmentation results have a score for each class")
-    ious = {
-        name: list(
-            zip(
-                *(
-                    c["iou"]
-                    for r in seeds
-                    for c in r["columns"]
-                    if c["role"] != "probe" and "iou" in c
-                ),
-                strict=True,
-            )
-        )
-        for name, seeds in by_run(results).items()
-    }
-    count = len(next(iter(ious.values())))
-    names = CITYSCAPES if count == len(CITYSCAPES) else [str(i) for i in range(count)]
-    shown = [i for i in range(count) if any(mean(row[i]) is not None for row in ious.values())]
-    return [
-        ["IoU", *(names[i] for i in shown)],
-        *([name, *(cell(row[i]) for i in shown)] for name, row in ious.items()),
-    ]
+    protocol, rows = group[0]["protocol"], []
+    for name, seeds in by_run(group).items() if protocol["metric"] == "mIoU" else []:
+        ious = (c["iou"] for r in seeds for c in scored(r) if "iou" in c)
+        rows.append([name, *map(cell, zip(*ious, strict=True))])
+    count = len(rows[0]) - 1 if rows else 0
+    names = protocol["classes"] or (CITYSCAPES if count == len(CITYSCAPES) else range(count))
+    shown = [j for j in range(count + 1) if any(row[j] != "-" for row in rows)]
+    head, *rows = ([row[j] for j in shown] for row in (["Method", *map(str, names)], *rows))
+    mark_best(rows, [max] * (len(head) - 1))
+    return Table(caption("IoU (%)", protocol), head, rows)
 
 
-def cost_table(results: list[Result]) -> Table:
-    table = [
-        ["method", "mean", "seconds", "outside the method %", "peak GB", "trained (thousands)"]
-    ]
-    for name, seeds in by_run(results).items():
-        rows = [
-            (
-                mean(scored(r).values()),
-                r["seconds"],
-                100 - 100 * r["method_seconds"] / r["seconds"],
-                r["peak_bytes"] / 1e9 or None,
-                r["trained"] / 1e3,
-            )
-            for r in seeds
-        ]
-        table.append([name, *(cell(column) for column in zip(*rows, strict=True))])
-    return table
+def cost_table(group: list[Result]) -> Table:
+    def costs(r: Result) -> list[float | None]:
+        outside = 100 - 100 * r["method_seconds"] / r["seconds"]
+        trained = r["trained"] and r["trained"] / 1e3
+        return [mean_score(r), r["seconds"], outside, r["peak_bytes"] / 1e9 or None, trained]
+
+    head = ["Method", "Mean", "Seconds", "Outside the method (%)", "Peak GB", "Trained (thousands)"]
+    runs = by_run(group).items()
+    rows = [[name, *map(cell, zip(*map(costs, seeds), strict=True))] for name, seeds in runs]
+    return Table(caption("Cost", group[0]["protocol"]), head, rows)
 
 
-VIEWS = {"domains": domain_table, "classes": class_table, "cost": cost_table}
+VIEWS = {
+    "domains": domain_table,
+    "estimates": estimate_table,
+    "classes": class_table,
+    "cost": cost_table,
+}
 
 
-def caption(protocol: dict[str, Any]) -> str:
-    model, counts = protocol["model"], sorted({count for _, count, _ in protocol["domains"]})
-    images = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
-    stream = f"{protocol['stream']} stream" + f", order {protocol['order']}" * bool(
-        protocol["order"]
-    )
-    stream += f", frozen after {protocol['adapt_on']} domains" * bool(protocol["adapt_on"])
-    return (
-        f"{protocol['metric']} (%) on {protocol['data']}; {images} images a domain; {stream}; "
-        f"{model['name']} at {model['size']} px, weights {model['weights'][:8]}, "
-        f"input mean {model['mean'][0]:.2f}"
-    )
+def render(found: list[Result], style: str = "markdown", *views: str) -> str:
+    """The views that these results have anything for."""
+    tables = (VIEWS[v](group) for group in results.by_protocol(found) for v in views or ["domains"])
+    return "\n".join(FORMATS[style](table) for table in tables if table.rows)
 
 
-def csv_text(text: str) -> str:
-    """Keep a spreadsheet from reading a name as a formula."""
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def warn(found: list[Result]) -> None:
+    groups = results.by_protocol(found)
+    for text in dict.fromkeys(text for group in groups for text in results.collapses(group)):
+        files.note(f"warning: {text}")
 
 
-def layout(title: str, table: Table, style: str) -> str:
-    def escape(text: str) -> str:
-        text = " ".join(text.split())
-        if style == "latex":
-            return "".join(LATEX.get(c, c) for c in text)
-        return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-
-    if style == "csv":
-        out = io.StringIO()
-        rows = [
-            [csv_text(c) if 0 in (i, j) else c for j, c in enumerate(row)]
-            for i, row in enumerate(table)
-        ]
-        csv.writer(out, lineterminator="\n").writerows([[title], *rows])
-        return out.getvalue()
-    table = [[escape(text) for text in row] for row in table]
-    if style == "latex":
-        head, *body = (" & ".join(row) + r" \\" for row in table)
-        start = rf"\begin{{table*}}\caption{{{escape(title)}}}"
-        start += rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-        return "\n".join([start, head, r"\hline", *body, r"\end{tabular}\end{table*}", ""])
-    widths = [max(*map(len, column), 3) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    padded = (
-        [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=False)]
-        for row in table
-    )
-    return "\n".join([escape(title), "", *(f"| {' | '.join(row)} |" for row in padded), ""])
-
-
-def render(results: list[Result], style: str = "markdown", view: str = "domains") -> str:
-    groups = grouped(results, "protocol")
-    return "\n".join(layout(caption(g[0]["protocol"]), VIEWS[view](g), style) for g in groups)
-
-
+@terminal.plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Parser(description=__doc__)
-    flags.add_argument("paths", nargs="+", type=cli.existing, help="result files, or their folders")
-    flags.add_argument("--format", choices=["markdown", "latex", "csv"], default="markdown")
-    flags.add_argument("--view", choices=VIEWS, default="domains")
-    flags.add_argument("--curve", type=Path, metavar="PNG", help="also draw error along the stream")
+    flags = terminal.Parser(description=__doc__)
+    add = flags.add_argument
+    add("paths", nargs="+", type=terminal.existing, help="result files, or their folders")
+    add("--format", choices=FORMATS, default="markdown", help="of the tables")
+    add("--view", choices=VIEWS, default="domains", help="what they hold")
+    add("--curve", type=Path, metavar="FILE", help="draw error along the stream, as .png or .pdf")
+    add("--figures", type=Path, metavar="FOLDER", help="draw all figures that the results allow")
     args = flags.parse_args(argv)
-    with cli.plain_errors():
-        paths = [
-            f for p in args.paths for f in (sorted(p.glob("[!.]*.json")) if p.is_dir() else [p])
-        ]
-        if not (results := [read(path) for path in paths]):
-            raise ValueError(f"found no result files in {args.paths[0]}")
-        print(render(results, args.format, args.view))
-        if args.curve:
-            from ctta_eval import figures
-
-            figures.curve(results).savefig(args.curve)
+    paths = [f for p in args.paths for f in (sorted(p.glob("[!.]*.json")) if p.is_dir() else [p])]
+    if not (found := [results.read(path) for path in paths]):
+        raise ValueError(f"found no result files in {args.paths[0]}")
+    if args.curve or args.figures:
+        terminal.require("matplotlib", "Figures")
+    if not (text := render(found, args.format, args.view)):
+        raise ValueError(f"these results hold nothing for --view {args.view}")
+    print(text)
+    warn(found)
+    if args.curve:
+        figures.save(figures.curve(found), args.curve)
+    if args.figures:
+        figures.draw(found, args.figures)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class ZeroShot(nn.Module):
         self, clip: Any, tokenizer: Any, names: Sequence[str], templates: Sequence[str]
     ) -> None:
         super().__init__()
-        if not templates or any("{}" not in template for template in templates):
+        if any("{}" not in template for template in templates):
             raise ValueError("every template needs {} where the class name goes")
         self.encoder, self.projection = clip.vision_model, clip.visual_projection
         rows = []
@@ -37,14 +37,13 @@ class ZeroShot(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.projection(self.encoder(x).pooler_output)
-        with torch.autocast(
-            x.device.type, enabled=False
-        ):  # logits near 25 differ by less than bf16 shows
+        # Logits near 25 differ by less than bf16 shows.
+        with torch.autocast(x.device.type, enabled=False):
             return F.linear(F.normalize(features.float()), self.text)
 
 
 def load(name: str, names: Sequence[str], templates: Sequence[str]) -> models.Source:
-    library = models.transformers()
+    library = models.hugging_face()
     clip = models.from_hub(library.CLIPModel, name)
-    model = ZeroShot(clip, library.AutoTokenizer.from_pretrained(name), names, templates)
-    return models.hub_source(model.eval(), name)
+    model = ZeroShot(clip.model, library.AutoTokenizer.from_pretrained(name), names, templates)
+    return models.checked(models.Source(model, name, clip.input, tuple(names)))

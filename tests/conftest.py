@@ -1,24 +1,80 @@
+import functools
+import gc
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
-import eval_cifar
-import tests.helpers  # noqa: F401
-from ctta_eval import generated
+import eval_own
+import tests.helpers
+
+ROOT = Path(__file__).parent.parent
+SOURCE = ["--method", "source"]
+
+
+def shapes(count, seed):
+    """Bars in five places, in 16 px of noise."""
+    rng = torch.Generator().manual_seed(seed)
+    labels, x = (
+        torch.randint(5, (count,), generator=rng),
+        torch.rand(count, 3, 16, 16, generator=rng),
+    )
+    bars = (torch.arange(16) // 3 == labels[:, None])[:, None, :, None]
+    return 0.7 * x + 0.3 * bars, labels
+
+
+@functools.cache
+def trained_vit():
+    model = tests.helpers.vit()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for seed in range(100):
+        x, y = shapes(32, seed)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+CLASSES = int(shapes(200, 0)[1].max()) + 1
+BUILD = """
+import copy
+from tests.conftest import trained_vit
+
+def build():
+    return copy.deepcopy(trained_vit())
+"""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_collection():
+    """Each run starts by collecting garbage, which need not search the imported libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """Each test works in an empty folder, with an empty cache."""
+    """Each test works in an empty folder, with an empty cache, and its own files' imports end."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CTTA_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setitem(sys.modules, "data", eval_own.data)
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        if str(tmp_path) in str(vars(sys.modules[name]).get("__spec__")):
+            del sys.modules[name]
 
 
 def tiny_state(classes=10):
+    """Untrained weights for timm's test_vit, for tests of loading."""
     torch.manual_seed(0)
     state = timm.create_model("test_vit", img_size=32, num_classes=classes).state_dict()
     return {key: 8 * value if value.ndim > 1 else value for key, value in state.items()}
@@ -29,18 +85,50 @@ def tiny_flags(classes=10):
     return ["--model", "test_vit", "--checkpoint", "tiny.pt", "--normalize", "half"]
 
 
-def write_npz(path, count=24, seed=0):
-    domain = generated.demo(count, seed)
+def arrays(count=48, seed=0, fog=0.0):
+    """Drawn shapes as uint8 (N, H, W, 3), faded into a brown fog, and their labels."""
+    x, labels = shapes(count, seed)
+    x = x.lerp(torch.tensor([0.9, 0.6, 0.3])[:, None, None], fog)
+    return (255 * x.clamp(0, 1)).byte().permute(0, 2, 3, 1).contiguous().numpy(), labels.numpy()
+
+
+def write_npz(path, count=48, seed=0, fog=0.0):
     Path(path).parent.mkdir(exist_ok=True)
-    np.savez(path, images=domain.read(np.arange(count)), labels=domain.labels)
-    return domain
+    images, labels = arrays(count, seed, fog)
+    np.savez(path, images=images, labels=labels)
+
+
+def write_folder(folder, names, suffix="png"):
+    """The images of `arrays()`, each under the name of its class."""
+    for i, (image, label) in enumerate(zip(*arrays(), strict=True)):
+        write_image(f"{folder}/{names[label]}/{i:03}.{suffix}", image)
+
+
+def write_image(path, pixels=(32, 32)):
+    """An array, or noise of this size."""
+    if isinstance(pixels, tuple):
+        pixels = np.random.RandomState(0).randint(0, 256, (*pixels, 3), np.uint8)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def inputs(images):
+    return torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255
+
+
+@torch.no_grad()
+def plain_error(images, labels):
+    return 100 * (trained_vit()(inputs(images)).argmax(1).numpy() != labels).mean()
 
 
 def results(folder="results"):
+    """By method, the source first."""
     found = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
-    return sorted(
-        found, key=lambda r: (r["method"], json.dumps(r["config"]), r["protocol"]["order"])
-    )
+    return sorted(found, key=lambda r: (r["method"] != "source", r["method"], r["seed"]))
+
+
+def scores(result):
+    return [column["score"] for column in result["columns"]]
 
 
 def failure(main, *flags):
@@ -52,12 +140,24 @@ def failure(main, *flags):
 
 
 @pytest.fixture
-def flags():
-    """eval_cifar.py's flags for a tiny model on two small domains."""
-    write_npz("domains/fog.npz"), write_npz("domains/snow.npz", seed=1)
-    return [*tiny_flags(), "--domains", "domains", "--batch-size", "8", "--precision", "fp32"]
+def model():
+    """The flags for the small trained model."""
+    Path("model.py").write_text(BUILD)
+    return ["--model", "model.py:build", "--size", "16", "--normalize", "none"]
+
+
+@pytest.fixture
+def flags(model):
+    """eval_own.py's flags for it on two domains, which run in the order snow, fog."""
+    write_npz("domains/snow.npz", fog=0.5), write_npz("domains/fog.npz", seed=1, fog=0.7)
+    return ["domains", *model, "--batch-size", "16", "--precision", "fp32"]
 
 
 @pytest.fixture
 def run(flags):
-    return lambda *more: eval_cifar.main([*flags, *more])
+    return lambda *more: eval_own.main([*flags, *more])
+
+
+@pytest.fixture
+def refused(flags):
+    return lambda *more: failure(eval_own.main, *flags, *more)

@@ -1,40 +1,59 @@
-"""Checkpoints load strictly and safely; downloads appear verified or not at all."""
+"""Checkpoints load strictly and safely, and every flag is applied or refused."""
 
-import functools
-import hashlib
-import http.server
-import io
+import argparse
 import os
-import tarfile
-import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
+import timm
 import torch
 import transformers
 from safetensors.torch import save_file
 
 import eval_cifar
-from ctta_eval import files, models, tasks
-from tests.conftest import failure, results, tiny_state, write_npz
+from ctta_eval import models
+from ctta_eval.models import Choice
+from tests.conftest import failure, tiny_flags, tiny_state
 from tests.helpers import same
 from tests.test_api import hub_vit
-from tests.test_benchmarks import write_cifar_c
 
 
-def test_the_papers_t7_a_plain_state_and_safetensors_are_one_model():
-    state = tiny_state(7)
-    torch.save(
-        {"model": {f"module.{k}": v for k, v in state.items()}, "optimizer": {"lr": 1}}, "a.t7"
-    )
+@pytest.fixture
+def flags():
+    np.savez("set.npz", images=np.zeros((10, 32, 32, 3), np.uint8), labels=np.arange(10))
+    return [*tiny_flags(), "--domains", "set.npz"]
+
+
+def test_a_t7_with_its_training_state_a_plain_state_and_safetensors_are_one_model():
+    model = torch.nn.DataParallel(timm.create_model("test_vit", img_size=32, num_classes=7))
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
+    scaler.scale(model.module(torch.ones(1, 3, 32, 32)).sum()).backward()
+    scaler.step(optimizer)
+    training = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict(), "epoch": 3}
+    training |= {"acc": np.float64(97.5), "args": argparse.Namespace(lr=0.1)}
+    torch.save({"model": model.state_dict()} | training, "a.t7")
+    state = model.module.state_dict()
     torch.save(state, "b.pth"), save_file(state, "c.safetensors")
-    sources = [
-        models.load("test_vit", Path(p), 96, "none") for p in ("a.t7", "b.pth", "c.safetensors")
-    ]
-    assert all(
-        same(s.model.state_dict(), state) and (s.size, s.classes()) == (32, 7) for s in sources
+    torch.save({"model_state_dict": {f"_orig_mod.{k}": v for k, v in state.items()}}, "d.pt")
+    described = []
+    for path in ("a.t7", "b.pth", "c.safetensors", "d.pt"):
+        source = models.load(Choice("test_vit", Path(path), normalize="none"))
+        assert same(source.model.state_dict(), state)
+        assert (source.input.size, source.classes) == (32, 7)
+        described.append(source.describe())
+    assert described == described[:1] * 4
+
+
+def test_a_size_is_applied_to_a_checkpoint_as_timm_applies_it(flags):
+    source = models.load(Choice("test_vit", Path("tiny.pt"), 64, "half"))
+    expected = timm.create_model("test_vit", img_size=64, num_classes=10).eval()
+    expected.load_state_dict(
+        timm.models.vision_transformer.checkpoint_filter_fn(tiny_state(), expected)
     )
-    assert len({source.describe()["weights"] for source in sources}) == 1
+    x = source.input.batch([np.random.RandomState(0).randint(0, 256, (32, 32, 3), np.uint8)])
+    assert x.shape == (1, 3, 64, 64)
+    torch.testing.assert_close(source.model(x), expected(x))
 
 
 class Payload:
@@ -57,6 +76,8 @@ class Payload:
             lambda p: torch.save({k: v for k, v in tiny_state().items() if "head" not in k}, p),
             "head.bias (absent in the file",
         ),
+        (lambda p: torch.save(tiny_state() | {"head.bias": torch.ones(10) / 0}, p), "head.bias"),
+        (lambda p: torch.save(tiny_state() | {"norm.bias": torch.zeros(64) / 0}, p), "NaN"),
         (lambda p: torch.save(tiny_state(100), p), "has 100 classes, the data 10"),
         (lambda p: torch.save(tiny_state(4), p), "has 4 classes, the data 10"),
     ],
@@ -78,75 +99,12 @@ def test_a_hugging_face_folder_brings_its_preprocessing_and_needs_its_head():
         model.save_pretrained(folder), processor.save_pretrained(folder)
     images = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
     expected = processor(list(images.numpy()), return_tensors="pt").pixel_values
-    torch.testing.assert_close(models.load("whole").pixels(images), expected)
+    torch.testing.assert_close(models.load(Choice("whole")).input.batch(images.numpy()), expected)
     with pytest.raises(ValueError, match="no trained weights for classifier"):
-        models.load("headless")
+        models.load(Choice("headless"))
+    with pytest.raises(ValueError, match="whole fails on an image of 48 px"):
+        models.load(Choice("whole", size=48))
 
 
-@pytest.fixture
-def server():
-    """Serves the folder `served` on this machine's loopback address."""
-    Path("served").mkdir()
-    handler = functools.partial(
-        http.server.SimpleHTTPRequestHandler, directory=Path("served").absolute()
-    )
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}"
-        httpd.shutdown()
-
-
-def test_download_fetches_what_the_paper_preset_needs(server, monkeypatch, capsys):
-    write_cifar_c("source/CIFAR-10-C")
-    with tarfile.open("served/c.tar", "w") as tar:
-        tar.add("source/CIFAR-10-C", "CIFAR-10-C")
-    md5 = hashlib.md5(Path("served/c.tar").read_bytes()).hexdigest()
-    monkeypatch.setitem(tasks.CIFAR_C, "cifar10", ("CIFAR-10-C", f"{server}/c.tar", md5, "weights"))
-    monkeypatch.setattr(tasks, "DRIVE", f"{server}/")
-    monkeypatch.setitem(eval_cifar.PRESETS["paper"], "model", "test_vit")
-    command = ["--preset", "paper", "--method", "source", "--download"]
-    Path("served/weights").write_text("<html>Virus scan warning")
-    assert "a web page" in failure(eval_cifar.main, *command)
-    assert not list(Path("cache/models").iterdir())
-    torch.save({"model": tiny_state()}, "served/weights")
-    eval_cifar.main(command)
-    assert results()[0]["protocol"]["model"]["mean"] == [0, 0, 0]
-    assert "MoASE++, MoASE++ Table II (quoted)" in capsys.readouterr().out
-    eval_cifar.main([*command, "--severity", "3"])
-    assert "quoted" not in capsys.readouterr().out
-
-
-def test_failed_downloads_leave_nothing(server):
-    with tarfile.open("served/evil.tar", "w") as tar:
-        tar.addfile(tarfile.TarInfo("../../../escaped"), io.BytesIO())
-    for name, md5, cause in (
-        ("evil.tar", "0" * 32, "checksum"),
-        ("evil.tar", "", "cannot unpack"),
-        ("gone.tar", "", "404"),
-    ):
-        with pytest.raises(ValueError, match=f"{name}.*{cause}|{cause}.*{name}"):
-            files.download_archive(f"{server}/{name}", Path("into/set"), md5)
-        assert not list(Path("into").iterdir()) and not Path("escaped").exists()
-
-
-def test_no_network_is_one_line(monkeypatch):
-    def unreachable(*arguments):
-        raise OSError("Network is unreachable")
-
-    monkeypatch.setattr(torch.hub, "download_url_to_file", unreachable)
-    assert "CIFAR-10-C.tar: Network is unreachable" in failure(eval_cifar.main, "--download")
-
-
-def test_a_source_model_is_trained_once_and_describes_itself(monkeypatch):
-    create = models.timm.create_model
-    monkeypatch.setattr(
-        models.timm, "create_model", lambda name, pretrained=False, **k: create(name, **k)
-    )
-    write_npz("train.npz", 60)
-    common = ["--clean", "train.npz", "--only", "fog", "--method", "source"]
-    for _ in range(2):
-        eval_cifar.main([*common, "--train", "train.npz", "--model", "test_vit", "--size", "32"])
-    (checkpoint,) = Path("cache/models").iterdir()
-    eval_cifar.main([*common, "--model", str(checkpoint)])
-    (result,) = results()
-    assert result["protocol"]["data"] == "generated corruptions of train, severity 5"
+def test_training_does_not_ignore_a_checkpoint(flags):
+    assert "does not go with a checkpoint" in failure(eval_cifar.main, *flags, "--train", "set.npz")

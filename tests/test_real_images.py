@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import eval_cifar
-from ctta_eval import report
+from ctta_eval.results import mean_score
 from tests.conftest import results
 
 
@@ -18,5 +18,5 @@ def test_both_methods_beat_the_source():
         "--checkpoint", str(root / "cifar10_vit_tiny_96.safetensors"), "--normalize", "none",
         "--method", "moasepp", "dalign", "--images", "600",
     ])  # fmt: skip
-    error = {r["method"]: report.mean(report.scored(r).values()) for r in results()}
+    error = {r["method"]: mean_score(r) for r in results()}
     assert max(error["moasepp"], error["dalign"]) < error["source"] - 5
