@@ -1,4 +1,4 @@
-"""What the baselines share: the API, the optimiser and the mean teacher."""
+"""What the baselines share: the API, the optimiser, the mean teacher and the views."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -7,8 +7,17 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
+from torchvision.transforms.v2 import functional as T
 
 import moase_pp
+
+COLOUR = [  # `view` applies these in a random order, each with a value drawn from its range
+    (T.adjust_brightness, 0.6, 1.4),
+    (T.adjust_contrast, 0.7, 1.3),
+    (T.adjust_saturation, 0.5, 1.5),
+    (T.adjust_hue, -0.06, 0.06),
+    (T.adjust_gamma, 0.7, 1.3),
+]
 
 
 @dataclass(frozen=True)
@@ -80,18 +89,21 @@ class Source(nn.Module):
     def run(self, model: nn.Module, x: Tensor) -> Tensor:
         return moase_pp.run(model, x, self.bf16)
 
-    def augment(self, x: Tensor, strengths: tuple[float, float, float], rng: Generator) -> Tensor:
-        strength = torch.stack([x.new_full((), value) for value in strengths])
-        return moase_pp.augment(x, strength, self.scale, rng)[0]
+    def augment(self, x: Tensor, rng: Generator, degrade: bool = True) -> Tensor:
+        """`view` of an input on any scale. A wrong mean and std widen the range, and never clip."""
+        pixels = x * self.scale[1] + self.scale[0]
+        low, high = pixels.min().clamp(max=0), pixels.max().clamp(min=1)
+        pixels = torch.lerp(low, high, view((pixels - low) / (high - low), rng, degrade))
+        return (pixels - self.scale[0]) / self.scale[1]
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        return self.run(self.scored, x.float())
+        return self.run(self.scored, checked(x))
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def forward(self, x: Tensor) -> Tensor:
-        if not self.weights or not len(x):
+        if not len(checked(x)) or not self.weights:
             return self.predict(x)
         rng = Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
         with torch.autocast(x.device.type, enabled=False):
@@ -142,9 +154,14 @@ class MeanTeacher(Source):
 
     def finish(self) -> None:
         self.teacher = copy.deepcopy(self.model).requires_grad_(False)
-        twin = dict(zip(self.model.parameters(), self.teacher.parameters(), strict=True))
-        self.averages: list[Tensor] = [twin[p] for p in self.weights]  # type: ignore[index]
-        self.changing, self.scored = self.weights + self.averages, self.teacher
+        pairs = zip(self.model.parameters(), self.teacher.parameters(), strict=True)
+        self.twin: dict[Tensor, Tensor] = dict(pairs)
+        self.changing = self.weights + [self.twin[p] for p in self.weights]
+        self.scored = self.teacher
+
+    def decays(self) -> list[float]:
+        """The average's decay for each group of weights."""
+        return [self.config.ema]
 
     def distil(self, student: Tensor, teacher: Tensor) -> Tensor:
         return (
@@ -154,18 +171,50 @@ class MeanTeacher(Source):
         )
 
     def after_step(self, rng: Generator) -> None:
-        torch._foreach_lerp_(self.averages, self.weights, 1 - self.config.ema)
+        for (group, _), decay in zip(self.groups, self.decays(), strict=True):
+            torch._foreach_lerp_([self.twin[p] for p in group], group, 1 - decay)
         moase_pp.restore(self.weights, self.sources, self.config.restore, rng)
 
 
+def checked(x: Tensor) -> Tensor:
+    if x.ndim != 4 or not x.is_floating_point():
+        raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
+    return x
+
+
+def view(x: Tensor, rng: Generator, degrade: bool) -> Tensor:
+    """CoTTA's view of pixels in [0, 1], one draw a batch. ROID's has no `degrade`: blur, noise."""
+
+    def uniform(low: float, high: float) -> float:
+        return low + (high - low) * torch.rand((), generator=rng, device=x.device).item()
+
+    for i in torch.randperm(len(COLOUR), generator=rng, device=x.device).tolist():
+        adjust, low, high = COLOUR[i]
+        x = adjust(x, uniform(low, high))
+    height, width = x.shape[2:]
+    shift = [round(uniform(-side / 8, side / 8)) for side in (width, height)]
+    x = T.pad(x, [width // 2, height // 2], padding_mode="edge" if degrade else "reflect")
+    x = T.affine(x, uniform(-15, 15), shift, uniform(0.9, 1.1), [0], T.InterpolationMode.BILINEAR)
+    x = T.center_crop(x.flip(3) if uniform(0, 1) < 0.5 else x, [height, width])
+    if degrade:
+        x = T.gaussian_blur(x, [5, 5], [uniform(0.001, 0.5)])
+        x = x + 0.005 * torch.randn(x.shape, generator=rng, device=x.device)
+    return x.clamp(0, 1)
+
+
+def use_batch_statistics(model: nn.Module) -> None:
+    """A CNN's batch norms take each batch's statistics. SegFormer's keeps the source's."""
+    if not any(isinstance(m, nn.LayerNorm) for m in model.modules()):
+        for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+            norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
+
+
 def norm_weights(model: nn.Module) -> list[Tensor]:
-    """Every norm layer's scale and shift. Batch norms switch to each batch's statistics."""
+    """Every norm layer's scale and shift, with the statistics set for adapting."""
+    use_batch_statistics(model)
     norms = [
         m for m in model.modules() if isinstance(m, nn.LayerNorm | nn.GroupNorm | nn.BatchNorm2d)
     ]
-    for norm in norms:
-        if isinstance(norm, nn.BatchNorm2d):
-            norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
     if not norms:
         raise ValueError(f"{type(model).__name__} has no norm layers to adapt")
     return [p for norm in norms for p in norm.parameters()]

@@ -1,7 +1,6 @@
 """CoTTA (Wang et al., CVPR 2022): a mean teacher over all weights, with stochastic restoration.
 
-Scores the teacher, averaged over views wherever the source model is unsure. The views come from
-MoASE++'s batched augmenter, at about the strengths of CoTTA's.
+Scores the teacher, averaged over views wherever the source model is unsure.
 """
 
 import copy
@@ -14,8 +13,6 @@ from torch import Generator, Tensor
 
 import moase_pp
 from ctta_eval.baselines import base, tent
-
-STRENGTHS = (1.0, 2.0, 0.25)  # geometry, colour, noise
 
 
 @dataclass(frozen=True)
@@ -37,10 +34,13 @@ class CoTTA(base.MeanTeacher):
     Settings = Config
 
     def prepare(self) -> list[tuple[Any, float]]:
+        base.use_batch_statistics(self.model)
         return [(self.model.parameters(), self.config.lr)]
 
     def finish(self) -> None:
         super().finish()
+        for name, weight in self.model.named_parameters():  # not the class token or the positions
+            weight.requires_grad_(name.endswith(("weight", "bias")))
         self.anchor = copy.deepcopy(self.teacher)
         if self.bf16:
             moase_pp.cast_frozen(self.anchor)
@@ -53,7 +53,7 @@ class CoTTA(base.MeanTeacher):
             target = torch.where(unsure, self.multiscale(x, target.shape[2:]), target)
             return target, F.cross_entropy(self.run(self.model, x), target.argmax(1)), self.memory
         if confidence.mean() < self.config.confidence:
-            views = (self.augment(x, STRENGTHS, rng) for _ in range(self.config.views))
+            views = (self.augment(x, rng) for _ in range(self.config.views))
             target = torch.stack([self.run(self.teacher, view) for view in views]).mean(0)
         return target, self.distil(self.run(self.model, x), target), self.memory
 

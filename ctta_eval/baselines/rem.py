@@ -3,6 +3,7 @@
 Scores the unmasked prediction from before the update.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from ctta_eval.baselines import base
 @dataclass(frozen=True)
 class Config(base.Config):
     masks: tuple[float, ...] = (0.1, 0.2)
-    margin: float = 0.0
+    margin: float = 0.0  # a share of the largest entropy, log C
 
 
 class REM(base.Source):
@@ -28,9 +29,10 @@ class REM(base.Source):
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        return self.network(x).views[0]
+        return self.network(base.checked(x)).views[0]
 
     def loss(self, x: Tensor, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
         views = self.network(x, self.config.masks).views
         ecl = sum(d_align.ecl(views[i], views[i + 1 :]) for i in range(len(views) - 1))
-        return views[0], ecl + d_align.erl(views, self.config.margin), self.memory
+        erl = d_align.erl(views, self.config.margin * math.log(views[0].shape[1]))
+        return views[0], ecl + erl, self.memory

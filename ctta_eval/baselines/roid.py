@@ -1,8 +1,7 @@
 """ROID (Marsden et al., WACV 2024): weighted soft likelihood ratio, consistency, a pull to the
 source, and prior correction.
 
-Scores the prior-corrected prediction from before the update. The augmented view comes from
-MoASE++'s batched augmenter.
+Scores the prior-corrected prediction from before the update.
 """
 
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class ROID(base.Source):
         q = logits[kept].softmax(1).clamp(max=0.99)
         losses = -(q * torch.log(q / (1 - q) + 1e-5)).sum(1)
         if len(kept):
-            view = self.augment(x[kept], (1.0, 1.0, 0.0), rng)
+            view = self.augment(x[kept], rng, degrade=False)
             losses = losses + base.symmetric_ce(self.run(self.model, view), logits[kept])
         smoothing = max(1 / batch, 1 / classes) / prior.max()
         corrected = logits * (prior + smoothing) / (1 + smoothing * classes)

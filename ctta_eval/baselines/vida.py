@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from ctta_eval.baselines import base
-from ctta_eval.baselines.cotta import STRENGTHS
 from moase_pp import find_blocks
 
 
@@ -21,13 +20,15 @@ from moase_pp import find_blocks
 class Config(base.Config):
     PAPER: ClassVar = {
         "cifar100": {"lr": 3e-4, "adapter_lr": 1e-6},
-        "imagenet": {"optimizer": "sgd", "lr": 5e-7, "adapter_lr": 2e-7, "restore": 0.0},
-    }
+        "imagenet": {"optimizer": "sgd", "lr": 5e-7, "adapter_lr": 2e-7, "adapter_ema": 0.8,
+                     "restore": 0.0, "threshold": 0.2, "symmetric": True},
+    }  # fmt: skip
 
     lr: float = 1e-4
     adapter_lr: float = 1e-5
     ema: float = 0.999
-    restore: float = 0.01
+    adapter_ema: float = 0.999
+    restore: float = 0.1
     views: int = 10
     threshold: float = 0.05  # of uncertainty; above it the high-rank adapter leads
     symmetric: bool = False
@@ -63,6 +64,9 @@ class ViDA(base.MeanTeacher):
                 adapters.append(pair)
         return [(backbone, self.config.lr), (adapters.parameters(), self.config.adapter_lr)]
 
+    def decays(self) -> list[float]:
+        return [self.config.ema, self.config.adapter_ema]
+
     def allot(self, lead: Tensor) -> None:
         """Weight the high-rank adapters by 1 + lead and the low-rank ones by 1 - lead."""
         gains = torch.cat([(1 - lead).expand(1), (1 + lead).expand(128)])
@@ -76,7 +80,7 @@ class ViDA(base.MeanTeacher):
 
     def loss(self, x: Tensor, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
         self.allot(self.memory)
-        views = (self.augment(x, STRENGTHS, rng) for _ in range(self.config.views))
+        views = (self.augment(x, rng) for _ in range(self.config.views))
         uncertainty = (
             0.1 * torch.stack([self.run(self.teacher, view) for view in views]).var(0).mean()
         )
