@@ -20,7 +20,7 @@ lazy from ctta_eval.streams import Stream
 if not __package__:
     import data
 else:  # installed, where a top-level `data` would be in the way of a user's own
-    from ctta_eval.scripts import data  # type: ignore[no-redef]
+    from ctta_scripts import data  # type: ignore[no-redef]
 
 HEIGHT = 540  # of the paper's 960 x 540 input
 QUICK = cli.Preset("nvidia/segformer-b0-finetuned-cityscapes-1024-1024", 1, images=200, size=240)

@@ -22,7 +22,7 @@ lazy from ctta_eval.protocol import Protocol, Task
 if not __package__:
     import data
 else:  # installed, where a top-level `data` would be in the way of a user's own
-    from ctta_eval.scripts import data  # type: ignore[no-redef]
+    from ctta_scripts import data  # type: ignore[no-redef]
 
 # The quick preset fine-tunes its ViT on the clean training images; the paper's loads ViDA's.
 QUICK = cli.Preset("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 40, images=1000, size=96)
@@ -107,8 +107,8 @@ def main(argv: list[str] | None = None) -> None:
     bare = not args.train and needs_weights(options.model.over(options.default))
 
     if own := args.clean or args.domains:
-        if args.data_dir and not bare:
-            flags.error("--data-dir has no use beside your own images and model")
+        if (args.data_dir or args.download) and not bare:
+            flags.error("--data-dir and --download have no use beside your own images and model")
         source = source_model(options, dataset, args.train, places)
         task = data.own_task(own, bool(args.clean), source, selection)
     elif folder := data.find_cifar_c(store, dataset):

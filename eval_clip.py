@@ -17,7 +17,7 @@ lazy from ctta_eval.streams import Domain, Selection, Stream
 if not __package__:
     import data
 else:  # installed, where a top-level `data` would be in the way of a user's own
-    from ctta_eval.scripts import data  # type: ignore[no-redef]
+    from ctta_scripts import data  # type: ignore[no-redef]
 
 MODEL = "openai/clip-vit-base-patch32"  # with its own preprocessing, at 224 px
 QUICK = cli.Preset(MODEL, 32, images=1000, method="dalign")
@@ -60,8 +60,10 @@ def main(argv: list[str] | None = None) -> None:
     flags.model.add_argument("--templates", type=terminal.existing, help="prompts, each with {}")
     args, options = flags.parse()
     own, dataset = args.folder or args.clean or args.domains, args.dataset or "cifar10"
-    if options.model.checkpoint or (own and args.data_dir):
-        flags.error("--model takes a CLIP's id or folder, and --data-dir only a benchmark")
+    if options.model.checkpoint:
+        flags.error("--model takes a CLIP's Hugging Face id or folder, not a file")
+    if own and (args.data_dir or args.download):
+        flags.error("--data-dir and --download are not for your own images")
     rate = CIFAR_RATE if dataset.startswith("cifar") and not own else OTHER_RATE
     rates = {"tent": {"lr": rate}, "rem": {"lr": rate}, "dalign": {"norm_lr": rate}}
     runs, selection = methods.plan(options.sweep, "clip", rates), options.selection

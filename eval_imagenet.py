@@ -20,7 +20,7 @@ lazy from ctta_eval.streams import Stream
 if not __package__:
     import data
 else:  # installed, where a top-level `data` would be in the way of a user's own
-    from ctta_eval.scripts import data  # type: ignore[no-redef]
+    from ctta_scripts import data  # type: ignore[no-redef]
 
 QUICK = cli.Preset("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 30, images=300)
 BATCH_SIZES = {"tent": 64, "cotta": 64, "vida": 50, "rem": 50, "roid": 64, "cora": 30, "dalign": 30}
@@ -59,8 +59,8 @@ def main(argv: list[str] | None = None) -> None:
     runs, selection = methods.plan(options.sweep, "imagenet"), options.selection
 
     if own := args.clean or args.domains:
-        if args.ids or args.data_dir:
-            flags.error("--ids and --data-dir are for the benchmarks, not for your own images")
+        if args.ids or args.data_dir or args.download:
+            flags.error("--ids, --data-dir and --download are not for your own images")
         source = models.load(options.model, options.default)
         task = data.own_task(own, bool(args.clean), source, selection)
     else:

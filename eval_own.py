@@ -15,7 +15,7 @@ lazy from ctta_eval import experiment, methods, models, train
 if not __package__:
     import data
 else:  # installed, where a top-level `data` would be in the way of a user's own
-    from ctta_eval.scripts import data  # type: ignore[no-redef]
+    from ctta_scripts import data  # type: ignore[no-redef]
 
 PRESET = cli.Preset("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 32)
 TABLES = {"all": rows("tent", "cotta", "vida", "rem", "roid", "dalign", "moasepp")}

@@ -117,9 +117,7 @@ class Flags(terminal.Parser):
         installed = ["ctta", path.stem.removeprefix("eval_")]
         self.program = installed if "." in script["__name__"] else ["python", str(path.absolute())]
         self.preset = presets[peek(argv, "--preset", presets)]
-        prog = " ".join(installed) if self.program == installed else path.name
-        usage = "%(prog)s [flags]"
-        super().__init__(prog=prog, usage=usage, description=script["__doc__"])
+        super().__init__(usage="%(prog)s [flags]", description=script["__doc__"])
         if len(presets) > 1:
             self.add_argument("--preset", choices=presets, default="quick", help="the protocol")
         self.set_defaults(checkpoint=None, size=None, normalize=None, label_shift=None)

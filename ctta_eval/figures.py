@@ -114,7 +114,7 @@ def shift(runs: dict[str, tuple[Result, Arrays]]) -> Figure:
         if "shift/js" in arrays:
             left.plot(np.arange(len(arrays["shift/js"])) + 1, arrays["shift/js"], ms=4, **look)
             right.plot(arrays["shift/spread"], ms=4, **look)
-    left.set_ylabel("JS divergence from the last domain")
+    left.set_ylabel("JS divergence from\nthe previous domain")
     right.set_ylabel("intra-class distance")
     for axis in (left, right):
         name_ticks(axis, range(len(arrays["domains"])), arrays["domains"].tolist())
@@ -221,7 +221,8 @@ def save(figure: Figure, path: Path) -> None:
 
 def draw(found: list[Result], folder: Path) -> None:
     """Every figure as PNG and PDF. A second protocol's get a number."""
-    drawn = {"curve": curve(found)}
+    labelled = [result for result in found if results.mean_score(result) is not None]
+    drawn = {"curve": curve(labelled)} if labelled else {}
     for number, group in enumerate(results.by_protocol(found), 1):
         for title, figure in of_models(group):
             drawn[f"{title}-{number}" if title in drawn else title] = figure

@@ -23,11 +23,6 @@ def decode(path: str) -> tuple[Image.Image, bool]:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
-def size(path: str) -> tuple[int, int]:
-    """The upright image's height and width."""
-    return decode(path)[0].size[::-1]
-
-
 def read_rgb(path: str) -> np.ndarray:
     """uint8 (H, W, 3)."""
     image, deep = decode(path)

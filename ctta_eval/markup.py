@@ -64,7 +64,7 @@ def as_latex(table: Table) -> str:
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}",
         r"\centering\small\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{escape(table.title)}}}",
+        rf"\caption{{{escape(table.title)}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(table.head) - 1)}}}",
         *section(r"\toprule", [table.head]),

@@ -66,6 +66,8 @@ class Run:
     def build(self, source: Source) -> Any:
         self.seed_globally(0)
         model, config = copy.deepcopy(source.model), self.config
+        if self.method not in CLASSES:  # a user's class need not know Hugging Face's outputs
+            model.register_forward_hook(plain_logits)
         if getattr(config, "mean", ()) is None and hasattr(config, "std"):
             config = replace(config, mean=source.input.mean, std=source.input.std)
         return self.kind(model) if config == NoConfig() else self.kind(model, config)
@@ -87,6 +89,10 @@ class Run:
     def describe(self) -> dict[str, Any]:
         fields = {key: value for key, value in vars(self).items() if key != "kind"}
         return fields | {"config": asdict(self.config)}
+
+
+def plain_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
+    return getattr(output, "logits", output)
 
 
 def nearest_benchmark(classes: int) -> str:

@@ -13,7 +13,6 @@ from ctta_eval import digests, files, images
 from ctta_eval.streams import IGNORE, UNLABELLED, Domain
 
 CLUTTER = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
-ASPECT_TOLERANCE = 0.02  # between a scene and its label map, which may be a rounded reduction
 
 
 def lines(path: Path) -> list[str]:
@@ -180,13 +179,6 @@ def from_scenes(name: str, scenes: list[str], maps: list[str], classes: int) -> 
     if masks:
         files.note(f"{name}: the label maps hold only 0 and 255, so 255 is read as class 1")
 
-    def read(row: int) -> np.ndarray:
-        pixels = domain.read(row)
-        (height, width, _), (rows, columns) = pixels.shape, images.size(maps[row])
-        if abs(width * rows / (height * columns) - 1) > ASPECT_TOLERANCE:
-            raise ValueError(f"{maps[row]} is {columns}x{rows}, but its image {width}x{height}")
-        return pixels
-
     def read_map(row: int) -> np.ndarray:
         labels = images.read_map(maps[row], classes)
         return labels // IGNORE if masks else labels
@@ -194,8 +186,8 @@ def from_scenes(name: str, scenes: list[str], maps: list[str], classes: int) -> 
     def content(rows: np.ndarray) -> str:
         return digests.of(domain.content(rows), digests.of_files([maps[i] for i in rows]), masks)
 
-    labelled = replace(domain, labels=np.zeros(len(scenes), int), classes=range(classes))
-    return replace(labelled, read=read, content=content, read_map=read_map)
+    zeros = np.zeros(len(scenes), int)
+    return replace(domain, labels=zeros, classes=range(classes), content=content, read_map=read_map)
 
 
 def scene_folder(folder: Path, classes: int) -> Domain:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ctta_eval import digests, files, loop, markup, readers, results
-from ctta_eval.methods import Run
+from ctta_eval.methods import CLASSES, Run
 from ctta_eval.protocol import Task
 from ctta_eval.scores import Tally
 from ctta_eval.streams import Stream
@@ -90,7 +90,7 @@ def measure(task: Task, job: Job, wanted: list[str], command: str) -> None:
     if ".csv" in wanted:
         write_predictions(job.file(".csv"), task, job, tally)
     if ".pt" in wanted:
-        config = asdict(getattr(tta, "config", job.run.config))
+        config = asdict(tta.config if job.run.method in CLASSES else job.run.config)
         saved = {"method": job.run.method, "config": config, "state": tta.state_dict()}
         loop.write_state(job.file(".pt"), saved)
     if not job.file(".json").exists():  # a finished run is never rewritten

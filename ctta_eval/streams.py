@@ -11,6 +11,7 @@ from ctta_eval import digests
 
 UNLABELLED, IGNORE = -1, 255  # an image's label; a pixel's label
 GRADUAL = (1, 2, 3, 4, 5, 4, 3, 2, 1)
+ASPECT_TOLERANCE = 0.02  # between a scene and its label map, which may be a rounded reduction
 SPELLS = 10  # a Dirichlet stream shares each class out over this many spells of time
 
 type Fit = Callable[[np.ndarray], np.ndarray]
@@ -38,6 +39,16 @@ class Domain:
 
     def shuffled(self) -> Domain:
         return self.take(np.random.RandomState(0).permutation(len(self)))
+
+    def example(self, i: int, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+        """The i-th image, and its label or label map."""
+        image = fit(self.read(row := self.rows[i]))
+        if not self.read_map:
+            return image, self.labels[i]
+        (height, width, _), (rows, columns) = image.shape, (labels := self.read_map(row)).shape
+        if abs(width * rows / (height * columns) - 1) > ASPECT_TOLERANCE:
+            raise ValueError(f"{self.files[row]} is {width}x{height}, its labels {columns}x{rows}")
+        return image, labels
 
     def digest(self) -> str:
         return digests.of(self.content(self.rows), self.labels)
@@ -151,7 +162,7 @@ class Stream:
 
 class Batch(NamedTuple):
     step: Step
-    images: list[np.ndarray]  # uint8 (H, W, 3) each
+    images: Sequence[np.ndarray]  # uint8 (H, W, 3) each
     labels: np.ndarray  # (B,), or label maps (B, H, W)
 
 
@@ -164,9 +175,8 @@ def load(steps: Iterable[Step], fit: Fit, workers: int = 1) -> Iterator[Batch]:
         return step
 
     def read(step: Step) -> Batch:
-        images = [fit(d.read(d.rows[i])) for d, i in step.images]
-        labels = [d.read_map(d.rows[i]) if d.read_map else d.labels[i] for d, i in step.images]
-        if labels[0].ndim and len({array.shape[:2] for array in labels}) > 1:
+        images, labels = zip(*(domain.example(i, fit) for domain, i in step.images), strict=True)
+        if len({array.shape for array in labels}) > 1:
             raise ValueError("scenes of different sizes cannot share a batch; use batch size 1")
         return Batch(step, images, np.stack(labels))
 

@@ -32,7 +32,11 @@ def load(reference: str) -> tuple[Any, set[str]]:
         sys.modules.update(hidden)
     if not callable(found := vars(module).get(name)):
         raise ValueError(f"{file} has no function or class {name}")
-    finder = modulefinder.ModuleFinder([str(path.parent)])
+    # Imports are followed wherever the user keeps code: versions stand for what is installed.
+    ours, standard = Path(__file__).parents[1], Path(inspect.__file__).parent
+    added = (Path(p).absolute() for p in sys.path if not p.endswith("-packages"))
+    own = [str(p) for p in added if p != ours and not p.is_relative_to(standard)]
+    finder = modulefinder.ModuleFinder([str(path.parent), *own])
     finder.run_script(str(path))
     paths = (vars(imported)["__file__"] for imported in finder.modules.values())
     return found, {path for path in paths if path and Path(path).is_file()}

@@ -1,8 +1,8 @@
 import functools
-import gc
 import json
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -50,14 +50,6 @@ def build():
 """
 
 
-@pytest.fixture(autouse=True, scope="session")
-def quick_collection():
-    """Each run starts by collecting garbage, which need not search the imported libraries."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     """Each test works in an empty folder, with an empty cache, and its own files' imports end."""
@@ -66,6 +58,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setitem(sys.modules, "data", eval_own.data)
+    monkeypatch.setattr(devices, "gc", Mock())  # collecting takes longer than a run here
     before = set(sys.modules)
     yield
     for name in set(sys.modules) - before:

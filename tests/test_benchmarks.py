@@ -168,6 +168,21 @@ def test_acdc_in_its_own_layout(capsys, monkeypatch):
     assert "MoASE++, MoASE++ Table III (quoted)" in capsys.readouterr().out
 
 
+def test_a_segmenter_is_trained_on_a_users_scenes(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **k: create(name, **k))
+    halves = np.arange(48, dtype=np.uint8)[None].repeat(32, 0) // 24
+    for i, mask in enumerate((halves, 1 - halves) * 6):
+        write_image(f"day/images/{i}.png", np.dstack([255 * mask] * 3))
+        write_image(f"day/labels/{i}.png", 255 * mask)
+    Path("names.txt").write_text("dark\nbright")
+    flags = ["--train", "day", "--domains", "day", "--classes", "names.txt", "--size", "32"]
+    eval_acdc.main([*flags, "--model", "test_vit", *SOURCE])
+    (result,) = results()
+    assert result["protocol"]["classes"] == ["dark", "bright"]
+    assert min(result["columns"][0]["iou"]) > 50  # a guess gives 33
+
+
 def test_a_factory_model_on_a_users_scenes():
     Path("mine.py").write_text("from tests.test_api import Sam\ndef build(): return Sam()")
     write_image("scenes/dusk/images/a.jpg"), Path("scenes/dusk/labels").mkdir()

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 import eval_own
 import moase_pp
 from ctta_eval import report, scores
-from tests.conftest import ROOT, arrays, results
+from tests.conftest import ROOT, arrays, results, write_image
 from tests.conftest import scores as scores_of
+from tests.test_api import hub_vit
 
 BARE = """
 class Mine:
@@ -111,6 +113,15 @@ def test_neighbours_are_the_users_own_and_an_edit_to_one_counts(run):
         del sys.modules["data"]  # as in a new process
     source, *own, _ = map(scores_of, results())
     assert len(own) == 2 and own.count(source) == 1 and sys.modules["moase_pp"] is moase_pp
+
+
+def test_a_class_gets_plain_logits_from_a_hugging_face_model():
+    hub_vit().save_pretrained("hub")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("hub")
+    write("2 * logits"), write_image("photos/a.png")
+    eval_own.main(["photos", "--model", "hub", *MINE, "--precision", "fp32", "--figures"])
+    source, mine = (c["top"] for r in results() for c in r["columns"])
+    assert mine == source and not list(Path("results").glob("figures-*/curve.*"))
 
 
 def test_a_copy_of_a_method_file_runs_like_the_original(run):

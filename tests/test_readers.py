@@ -240,8 +240,7 @@ def scene(labels, classes, name="a.PNG"):
     Path("labels").mkdir(exist_ok=True)
     (labels if isinstance(labels, Image.Image) else Image.fromarray(labels)).save(f"labels/{name}")
     domain = readers.scene_folder(Path.cwd(), classes)
-    assert domain.read(0).shape == RGB.shape
-    return domain.read_map(0)
+    return domain.example(0, np.asarray)[1]
 
 
 def with_palette(indices, palette):
@@ -263,7 +262,7 @@ def test_label_maps_keep_their_numbers():
         (labels, 11, "a.PNG has labels beyond"),
         (labels.astype(np.uint16) + 256, 19, "a.PNG has labels beyond"),
         (coloured.convert("RGB"), 19, "a.PNG holds colours"),
-        (labels.T, 19, "a.PNG is 12x20, but its image 20x12"),
+        (labels.T, 19, "a.JPG is 20x12, its labels 12x20"),
     ):
         with pytest.raises(ValueError, match=cause):
             scene(saved, classes)

@@ -68,7 +68,9 @@ def test_files_are_keyed_on_their_bytes_which_a_rerun_does_not_read(monkeypatch)
 
 
 WRAPPER = """
-import copy, json, torch
+import copy, json, sys, torch
+sys.path.append("elsewhere")
+import far
 from tests.conftest import trained_vit
 
 class Wrapper(torch.nn.Module):
@@ -80,7 +82,7 @@ class Wrapper(torch.nn.Module):
 
     def forward(self, x):
         from parts.last import finish
-        return finish(+self.inner(x)) * self.sign * self.scale
+        return far.SIGN * finish(+self.inner(x)) * self.sign * self.scale
 
 def build():
     return Wrapper()
@@ -92,19 +94,21 @@ def build():
     [
         ("model.py", "+self", "-self"),
         ("parts/last.py", "+x", "-x"),
+        ("elsewhere/far.py", "+1", "-1"),
         ("settings.json", '"sign": 1', '"sign": -1'),
         ("settings.json", '"scale": 1', '"scale": -1'),
     ],
 )
-def test_any_edit_to_a_users_model_gives_a_new_result(run, monkeypatch, file, old, new):
-    Path("parts").mkdir()
+def test_any_edit_to_a_users_model_gives_a_new_result(run, file, old, new):
+    Path("parts").mkdir(), Path("elsewhere").mkdir()
+    Path("elsewhere/far.py").write_text("SIGN = +1")
     Path("model.py").write_text(WRAPPER)
     Path("parts/last.py").write_text("def finish(x): return +x")
     Path("settings.json").write_text('{"sign": 1, "scale": 1}')
     run(*SOURCE), run(*SOURCE)
     assert len(results()) == 1
     Path(file).write_text(Path(file).read_text().replace(old, new))
-    monkeypatch.delitem(sys.modules, "parts.last")  # as in a new process
+    del sys.modules["parts.last"], sys.modules["far"]  # as in a new process
     run(*SOURCE)
     first, second = results()
     assert scores(first) != scores(second)
