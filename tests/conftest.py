@@ -12,6 +12,7 @@ from PIL import Image
 
 import eval_own
 import tests.helpers
+from ctta_eval import devices
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ["--method", "source"]
