@@ -265,11 +265,12 @@ def domain_paths(root: Path, names: Sequence[str], count: int) -> dict[str, Path
         nested = sum(bool(readers.subfolders(folder)) for folder in inner[0]) > 1
         if nested or any(parts[0].glob("*.npz", case_sensitive=False)):
             return domain_paths(parts[0], names, count)
-    if all(folders == [] for folders in inner):  # folders of images: classes, or bare domains
-        if any(place is not None for place in classes.lookup(names or classes.usual(count), stems)):
-            return {readers.name_of(root): root}
-        if not names and len(parts) == count:
-            raise ValueError(f"the folders in {root} could be classes or domains; {classes.ADVICE}")
+    known = [i is not None for i in classes.lookup(names or classes.usual(count), stems)]
+    flat = all(folders == [] for folders in inner)  # folders of images: classes, or bare domains
+    if None not in inner and (all(known) or (flat and any(known))):
+        return {readers.name_of(root): root}
+    if flat and not names and len(parts) == count:
+        raise ValueError(f"the folders in {root} could be classes or domains; {classes.ADVICE}")
     readers.left_out([e.path for e in found if Path(e) not in parts], "which are in no domain")
     if len(paths := dict(zip(stems, parts, strict=True))) < len(parts):
         twice = next(stem for stem in stems if stems.count(stem) > 1)

@@ -212,6 +212,8 @@ class Flags(terminal.Parser):
         if args.reset_alignment and args.stream in ("mixed", "reset", "episodic"):
             self.error(f"--reset-alignment has nothing to do in --stream {args.stream}")
         if model and Path(model).is_file():
+            if model.endswith(".py"):
+                self.error(f"name the function that builds the model: {model}:function")
             if checkpoint:
                 self.error("--model and --checkpoint both name a file of weights")
             checkpoint, model = Path(model), None

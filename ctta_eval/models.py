@@ -124,10 +124,7 @@ def from_timm(name: str, state: dict[str, Tensor]) -> Source:
     if {"pos_embed", "patch_embed.proj.weight"} <= state.keys():
         grid = int(state["pos_embed"].shape[1] ** 0.5)  # rounding drops the class token
         options["img_size"] = grid * state["patch_embed.proj.weight"].shape[-1]
-    try:
-        model: Any = timm.create_model(name, pretrained=not state, **options)
-    except RuntimeError as error:  # timm's type for an unknown tag and for a failed download
-        raise ValueError(f"cannot load {name}: {error}") from error
+    model: Any = timm.create_model(name, pretrained=not state, **options)
     if not model.num_classes:
         raise ValueError(f"{name} has no trained head")
     own = resolve_model_data_config(model)
@@ -187,7 +184,10 @@ def load(choice: Choice, default: Choice | None = None, dense: bool = False) -> 
                 f"{choice.checkpoint} does not record how its input was normalised in training: "
                 "give --normalize none, half or imagenet"
             )
-        source = from_timm(name, state)
+        try:
+            source = from_timm(name, state)
+        except RuntimeError as error:  # timm's type for an unknown tag and for a failed download
+            raise ValueError(f"cannot load {name}: {error}") from error
     elif "/" in name or Path(name).is_dir():
         library = hugging_face()
         segmenter = library.AutoModelForSemanticSegmentation

@@ -12,6 +12,7 @@ import numpy as np
 from ctta_eval import digests, files, images
 from ctta_eval.streams import IGNORE, UNLABELLED, Domain
 
+NAMES_UNDER = ("classes", "class_names", "label_names", "target_names", "names")
 CLUTTER = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -157,10 +158,12 @@ def from_npz(path: Path) -> Domain:
             keys = set(archive)
             if not (keys >= {"images", "labels"} or keys == {"images"}):
                 raise ValueError(f"it needs the arrays images and labels, not {sorted(keys)}")
-            names = archive.get("classes", archive.get("class_names", np.array([])))
+            names = next((archive[key] for key in NAMES_UNDER if key in keys), np.array([]))
             x, labels = archive["images"], archive.get("labels")
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
+    if unread := keys - {"images", "labels", *NAMES_UNDER}:
+        files.note(f"left out the arrays {', '.join(sorted(unread))} of {path}")
     classes = names.astype(str).ravel().tolist()
     return interleaved(from_arrays(name_of(path), x, labels, classes, path))
 

@@ -87,6 +87,10 @@ def test_a_bad_checkpoint_names_the_cause(flags, write, cause):
     assert cause in failure(eval_cifar.main, *flags) and not Path("ran").exists()
 
 
+def test_an_unknown_tag_is_one_line(flags):
+    assert "pretrained tag" in failure(eval_cifar.main, *flags, "--model", "test_vit.unknown")
+
+
 def test_normalisation_is_never_guessed(flags):
     assert "give --normalize" in failure(eval_cifar.main, *flags[:4], *flags[6:])
 

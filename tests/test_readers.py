@@ -196,7 +196,7 @@ def test_cifar_c_severities_and_faults(tmp_path):
     [
         {"labels": [1, 0], "classes": ["cat", "dog"]},
         {"labels": [[1.0], [0.0]], "class_names": [b"cat", b"dog"]},
-        {"labels": [True, False], "classes": ["cat", "dog"]},
+        {"labels": [True, False], "label_names": ["cat", "dog"]},
         {"labels": ["dog", "cat"]},
     ],
 )
@@ -311,8 +311,10 @@ def test_a_folder_of_classes_is_never_taken_for_unlabelled_domains(model):
     write_folder("set", NAMES)
     assert "classes or domains; give --classes" in failure(eval_own.main, "set", *model)
     Path("names.txt").write_text("\n".join(NAMES))
-    eval_own.main(["set", *model, *SOURCE, "--classes", "names.txt"])
-    assert scores(results()[0]) == pytest.approx([plain_error(*arrays())])
+    write_folder("nested", [f"{name}/images" for name in NAMES])
+    for folder in ("set", "nested"):
+        eval_own.main([folder, *model, *SOURCE, "--classes", "names.txt"])
+    assert list(map(scores, results())) == [pytest.approx([plain_error(*arrays())])] * 2
 
 
 def test_no_domain_or_image_vanishes(refused, run, capsys):
