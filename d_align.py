@@ -2,57 +2,57 @@
 
 "Continuous Test-Time Adaptation via Dual Alignment". An independent implementation; MIT licence.
 
-    tta = DAlign(model)                             # the stable recipe; `model` is copied
+    tta = DAlign(model)                             # our stable recipe; `model` is copied
     tta = DAlign(model, Config.paper("imagenet"))   # as printed
     logits = tta(x)                                 # predict and adapt
     logits = tta.predict(x)                         # predict only
+    tta.losses                                      # the latest update's terms
     tta = CorA(model, fr=False)                     # no backpropagation; CNNs too
 
-    Sec. 3.2  saliency, masked views   Network      Eq. 10    prompts    prompt
-    Sec. 3.2  Feature Resilience       resilience   Sec. 3.2  fusion     DAlign.align
-    Sec. 3.2  pseudo-source bank       Bank         Sec. 3.3  ECL, ERL   ecl, erl
-    Eq. 9     correlation alignment    cora_loss    Sec. 3.4  the step   DAlign.step
+    Sec. 3.2  saliency, masked views   saliency, kept_tokens    Eq. 10    prompts    prompt
+    Sec. 3.2  Feature Resilience       resilience               Sec. 3.2  fusion     Fusion
+    Sec. 3.2  pseudo-source bank       Bank                     Sec. 3.3  ECL, ERL   ecl, erl
+    Eq. 9     correlation alignment    cora_loss                Sec. 3.4  the step   DAlign.step
 
-Departures from the paper in both recipes:
+Departures from the paper:
 - FR is the unbiased variance over the unmasked view too, as in the authors' code.
 - The paper gives no schedule for the alignment prompt; it takes one step on Eq. 9 a batch.
 
-The stable recipe drops the second forward pass and the alignment prompt, and adds four mechanisms:
-- `window`: the target's statistics come from the latest images, not one batch, so any batch size
-  works. The bank stores features less that mean, so entries from different domains agree.
-- `skew_limit`: alignment is wrong when the stream favours some classes, so alignment and the
-  learning rate fade as the window looks less like an even mix.
-- `sharpen`: all views learn the aligned, sharpened prediction, so a shift's bias is not learned.
-- `pull`: trained weights decay towards their source values, the faster the more skewed the
-  window looks, which stops collapse.
+What the stable recipe adds is at the end of the file. The paper's recipes work without it.
 """
 
 import copy
+import inspect
 import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from itertools import combinations
-from typing import Any, Literal, NamedTuple, cast, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Self, cast, get_args, get_origin
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 # V, the bank's slots a class. Only CIFAR-10's is in the paper; None leaves it to the class count.
 PAPER = {"cifar10": 10, "cifar100": 1, "imagenet": 1, "clip": None}
+SLOTS = 100  # that the classes then share, each getting at least one
 
 
 @dataclass(frozen=True)
 class Config:
+    """The defaults are our stable recipe; `paper` gives the printed ones."""
+
     # Table 6's switches
-    image_prompt: bool = True  # P_MConA
+    image_prompt: bool = False  # P_MConA
     align_prompt: bool = False  # P_CorA; it needs the second pass
-    fr: bool = True  # off: the bank scores by entropy alone
+    fr: bool = False  # off: the bank scores by entropy alone
     cora: bool = True  # off: no bank and no alignment
     # Correlation alignment (Section 3.2)
-    masks: tuple[float, ...] = (0.1, 0.2)  # m_1, m_2: the shares of patches dropped
+    masks: tuple[float, ...] = (0.2,)  # m_1, m_2, ...: the shares of patches dropped
     fr_weight: float = 5.0  # a sample's score is entropy + fr_weight * FR
-    bank_size: int | None = None  # V; None: 100 slots shared out, at least one a class
+    bank_size: int | None = None  # V; None: a share of SLOTS
     bank_ready: float = 0.02  # tau: the share of classes that must be full
     align_steps: int = 3  # on W, a batch
     align_lr: float = 1e-4
@@ -63,27 +63,22 @@ class Config:
     depth: float = 0.75  # the share of blocks, from the input, whose norm layers learn
     prompt_rank: int = 4  # r
     prompt_lr: float = 1e-5
-    erl_weight: float = 1.0
+    erl_weight: float = 0.0
     margin: float = 0.0
-    # Stabilisers (see the header); 0 turns each off.
-    window: int = 128  # images
-    skew_limit: float = 0.7
-    sharpen: float = 0.7  # temperature of the target
-    pull: float = 0.02  # a step; with it, batches under 32 images take smaller steps
+    # Our stabiliser
+    window: int = 128  # the images from which it estimates; 0: no stabiliser
+    skew_limit: float = 0.7  # higher takes more streams for even; 0: the classes are even
+    sharpen: float = 0.5  # temperature of the target; 0: as it is
+    pull: float = 0.02  # the share by which weights return to the source, an update
     # Running
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = False
     seed: int = 1
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, kind, value = field.name, cast(type, field.type), getattr(self, field.name)
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
-            if kind in (bool, int, float) and not (isinstance(value, kind | int) and value >= 0):
-                raise ValueError(f"{name} must be a non-negative {kind.__name__}, not {value!r}")
+        check_fields(self)
         masks = self.masks if isinstance(self.masks, tuple | list) else ()
-        if not masks or not 0 < min(masks) <= max(masks) < 1:
+        if not masks or not 0 <= min(masks) <= max(masks) < 1:
             raise ValueError(f"masks must be a tuple of shares between 0 and 1, not {self.masks!r}")
         if not (self.bank_size is None or (isinstance(self.bank_size, int) and self.bank_size > 0)):
             raise ValueError(f"bank_size must be None or above 0, not {self.bank_size!r}")
@@ -93,117 +88,46 @@ class Config:
             raise ValueError("align_prompt needs second_pass=True")
 
     @classmethod
-    def paper(cls, benchmark: str) -> "Config":
+    def paper(cls, benchmark: str) -> Self:
         if benchmark not in PAPER:
             raise ValueError(f"no paper recipe for {benchmark!r}; choose from {', '.join(PAPER)}")
         return cls(
-            align_prompt=True, second_pass=True, bank_size=PAPER[benchmark], bank_ready=0.6,
-            fusion=0.7, norm_lr=1e-3, window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
+            image_prompt=True, align_prompt=True, fr=True, second_pass=True,
+            masks=(0.1, 0.2), bank_size=PAPER[benchmark], bank_ready=0.6, fusion=0.7,
+            norm_lr=1e-3, erl_weight=1.0, window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
         )  # fmt: skip
 
 
-class CpuKernels(TorchFunctionMode):
-    """Faster routes on a CPU to the same results; the method works without them."""
+# Section 3.2: correlation alignment
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, 3x as fast
-            query, key, value = args
-            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
-            if plain and value.is_cpu and value.dtype == torch.bfloat16 and query.shape[-2] < 1024:
-                scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-                return (query * scale @ key.mT).softmax(-1) @ value
-        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
-            x, weight, bias = args  # in fp32, a convolution reaches oneDNN: 2x MKL's speed on AMD
-            if x.is_cpu and x.ndim == 3 and x.numel() > 2**17:
-                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
-                return y.permute(0, 2, 3, 1).flatten(1, 2)
-        return func(*args, **kwargs)
+MASKED = -1e3  # logits below this mark classes that the model has switched off
+EPSILON = 1e-6
 
 
-class Tap(CpuKernels):
-    """Notes a forward pass's attention and linear layers, whichever library built the model."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.attention: tuple[Tensor, ...] = ()  # the last block's queries and keys
-        self.linears: list[tuple[Tensor, ...]] = []  # (input, weight), where given a row an image
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and args[0].ndim == 2:
-            self.linears.append(args[:2])
-        elif func is F.scaled_dot_product_attention:
-            self.attention = args[:2]
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-class Pass(NamedTuple):
-    views: list[Tensor]  # logits (B, C): unmasked, then for each share of patches masked
-    features: Tensor  # (B, d): what the head reads
-    head: Tensor  # (C, d): its weight
-    saliency: Tensor | None  # A, (B, patches)
-
-
-class Network(nn.Module):
-    """A stock classifier, with access to its head's input, its saliency and its tokens."""
-
-    def __init__(self, model: nn.Module, masking: bool, bf16: bool) -> None:
-        super().__init__()
-        self.model, self.masking, self.bf16 = model, masking, bf16
-        self.tokens: list[Tensor] = []  # if it holds one, the first block's input
-        if masking:
-            names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
-            if not names & {"cls_token", "class_embedding"} or getattr(model, "rope", None):
-                raise ValueError(
-                    "masking needs a ViT with a class token and additive positions, which "
-                    f"{type(model).__name__} is not; CorA with fr=False needs neither"
-                )
-            embedding = [m for m in model.modules() if isinstance(m, nn.Conv2d)][-1]
-            embedding.register_forward_hook(self.count_patches)
-            next(iter(find_blocks(model))).register_forward_pre_hook(self.swap_tokens)
-
-    def count_patches(self, conv: nn.Module, inputs: Any, output: Tensor) -> None:
-        self.patches = output.shape[2] * output.shape[3]
-
-    def swap_tokens(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Hook on the first block, where tokens already carry their positions."""
-        self.tokens = self.tokens or [inputs[0]]
-        return self.tokens[0], *inputs[1:]
-
-    def logits(self, x: Tensor, tap: Tap, tokens: list[Tensor]) -> Tensor:
-        self.tokens = tokens
-        with torch.autocast(x.device.type, torch.bfloat16, self.bf16, cache_enabled=False), tap:
-            output = self.model(x.float())
-        return getattr(output, "logits", output).float()
-
-    def forward(self, x: Tensor, masks: tuple[float, ...] = ()) -> Pass:
-        views, saliency = [self.logits(x, tap := Tap(), [])], None
-        # A distilled ViT averages two heads, which is one head on both their inputs.
-        heads = [pair for pair in tap.linears[-2:] if pair[1].shape[:1] == views[0].shape[1:]]
-        if not heads:
-            raise ValueError("the model must end in a linear layer that gives logits (B, C)")
-        features, head = (torch.cat(parts, 1).float() for parts in zip(*heads, strict=True))
-        if self.masking:
-            if not tap.attention:
-                raise ValueError("saliency needs a model that calls scaled_dot_product_attention")
-            tokens, (query, key) = self.tokens[0], (t.detach() for t in tap.attention)
-            row = query[:, :, :1].float() @ key.float().mT / query.shape[-1] ** 0.5  # class token
-            prefix = tokens.shape[1] - self.patches  # class, register and distillation tokens
-            saliency = row.softmax(-1).mean((1, 2))[:, prefix:]
-            order = F.pad(saliency, (prefix, 0), value=-1).argsort(dim=1, stable=True)
-            for share in masks:  # drop the most salient patches
-                keep = order[:, : prefix + kept_patches(self.patches, share), None]
-                views.append(self.logits(x, Tap(), [tokens.take_along_dim(keep, 1)]))
-        self.tokens = []
-        return Pass(views, features, head / len(heads), saliency)
+def saliency(query: Tensor, key: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A: the class token's attention, averaged over heads. (B, H, N, d) twice -> (B, N)."""
+    row = query[:, :, :1].float() @ key.float().mT / math.sqrt(query.shape[-1])
+    if bias is not None:  # relative positions
+        row = row + bias[..., :1, :]
+    return row.softmax(-1).mean((1, 2))
 
 
 def kept_patches(count: int, share: float) -> int:
-    return math.floor(count * (1 - share) + 1e-6)
+    return math.floor(count * (1 - share) + EPSILON)
+
+
+def kept_tokens(scores: Tensor, prefix: int, share: float) -> Tensor:
+    """M, as indices: the `prefix` tokens that are no patches, then all but the most salient."""
+    order = F.pad(scores, (prefix, 0), value=-1).argsort(dim=1, stable=True)
+    return order[:, : prefix + kept_patches(scores.shape[1], share)]
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1).clamp(min=MASKED)  # or a masked class would give 0 * inf
 
 
 def entropy(logits: Tensor) -> Tensor:
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    return -(logits.softmax(-1) * log_softmax(logits)).sum(-1)
 
 
 def resilience(views: list[Tensor]) -> Tensor:
@@ -212,7 +136,7 @@ def resilience(views: list[Tensor]) -> Tensor:
 
 
 class Bank(NamedTuple):
-    """The pseudo-source: the V lowest-scoring features of each predicted class."""
+    """The pseudo-source S_C: the V lowest-scoring features of each predicted class."""
 
     features: Tensor  # (C, V, d)
     scores: Tensor  # (C, V); inf marks an empty slot
@@ -228,25 +152,27 @@ class Bank(NamedTuple):
         return Bank(torch.where((index < size)[..., None], old, new), best)
 
     def ready(self, share: float) -> Tensor:
-        full = self.scores.isfinite().all(1)
-        return (full.sum() >= share * len(full) - 1e-6) & (self.scores.isfinite().sum() > 1)
+        filled = self.scores.isfinite()
+        return (filled.all(1).float().mean() >= share - EPSILON) & (filled.sum() > 1)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         filled = self.scores.isfinite().flatten()
         return moments(self.features.flatten(0, 1), filled / filled.sum().clamp(min=1))
 
 
-def moments(features: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def moments(features: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean (d,) of weighted rows, and rows R (n, d) whose R'R is their unbiased covariance."""
+    if weights is None:
+        weights = features.new_ones(len(features)) / len(features)
     mean = weights @ features
-    scale = weights / (1 - weights.square().sum()).clamp(min=1e-6)
+    scale = weights / (1 - weights.square().sum()).clamp(min=EPSILON)
     return mean, (features - mean) * scale.sqrt()[:, None]
 
 
 def cora_loss(target: Tensor, w: Tensor, source_covariance: Tensor) -> Tensor:
-    """Eq. 9, given the target's rows from `moments`."""
+    """Eq. 9, over 4 d^2, given the target's rows from `moments`."""
     mapped = target @ w
-    return (mapped.T @ mapped - source_covariance).square().mean() / 4
+    return (mapped.T @ mapped - source_covariance).square().sum() / (2 * len(w)) ** 2
 
 
 def prompt(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -254,9 +180,29 @@ def prompt(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return x + F.interpolate((a @ b)[None], x.shape[2:])
 
 
+class Fusion(nn.Module):
+    """Homeostatic feature fusion: Z' = (1 - alpha) Z + alpha ((Z - mu_t) W + mu_s)."""
+
+    mu_t: Tensor
+    w: Tensor
+    mu_s: Tensor
+    alpha: Tensor
+
+    def __init__(self, **parts: Tensor) -> None:
+        super().__init__()
+        for name, value in parts.items():
+            self.register_buffer(name, value.detach())
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z.lerp((z - self.mu_t) @ self.w + self.mu_s, self.alpha)
+
+
+# Section 3.3: masked consistency alignment
+
+
 def ecl(target: Tensor, masked: list[Tensor]) -> Tensor:
     """Entropy consistency: each masked view learns the target logits."""
-    return torch.stack([F.cross_entropy(view, target.detach().softmax(1)) for view in masked]).sum()
+    return -(target.detach().softmax(1) * log_softmax(torch.stack(masked))).sum() / len(target)
 
 
 def erl(views: list[Tensor], margin: float) -> Tensor:
@@ -265,71 +211,10 @@ def erl(views: list[Tensor], margin: float) -> Tensor:
     return torch.stack([(h - masked.detach() + margin).relu() for h, masked in pairs]).sum(0).mean()
 
 
-def recency(rows: Tensor) -> Tensor:
-    """Weights that rise linearly towards the newest row and sum to 1."""
-    weights = torch.arange(1, len(rows) + 1, device=rows.device)
-    return weights / weights.sum()
-
-
-def evidence(logits: Tensor, limit: float) -> Tensor:
-    """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
-
-    Skewed classes move the mean logits as a domain shift does. But with the mean removed, an even
-    mix does not crowd into a few classes or come in runs, and it still has structure: each class's
-    logit has a long upper tail, its own images, and related classes' logits move together.
-    """
-    if not limit:
-        return logits.new_ones(2)
-    weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
-    centred, classes = logits - (mean := weights @ logits), logits.shape[1]
-    variance = weights @ centred.square() + 1e-12
-    p, z = torch.stack([logits, centred]).softmax(2), centred / variance.sqrt()
-    pairs = weights.outer(weights).fill_diagonal_(0)  # of different images
-    pairs = pairs / pairs.norm(1).clamp(min=1e-12)
-    # The chance that two images get one class, beyond an even mix's: as they are, and centred.
-    before, after = ((pairs * (p @ p.mT)).sum((1, 2)) - 1 / classes).relu()
-    crowding = (0.15 * before + 4 * after) * (min(classes, 100) / 10) ** 0.5
-    likeness, tail = z @ z.T / classes, (weights @ z**3).mean().relu()
-    related = (pairs * likeness.square()).sum() - 1 / max(classes - 1, 1)
-    structure = (tail * related.clamp(min=0.04)).clamp(1e-4, 0.15)
-    runs = weights[1:] @ likeness.diagonal(1)  # of each image to the next
-    skew = (crowding / structure).sqrt().maximum(3 * runs)
-    shifted = mean.norm() / variance.sum().sqrt() / 0.3  # sampling noise alone gives under 1/2
-    return torch.stack([(limit - skew) / 0.12, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
-
-
-def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
-    """Transformer blocks and their norms, by structure: members of a stack with two LayerNorms."""
-    stacks = [m for m in model.modules() if isinstance(m, nn.Sequential | nn.ModuleList)]
-    norms = {b: [m for m in b.children() if isinstance(m, nn.LayerNorm)] for s in stacks for b in s}
-    if blocks := {block: pair for block, pair in norms.items() if len(pair) == 2}:
-        return blocks
-    raise ValueError(f"{type(model).__name__} has no transformer blocks with two LayerNorms each")
-
-
-def use_bf16(precision: str, device: torch.device) -> bool:
-    if precision != "auto":
-        return precision == "bf16"
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def early_norms(model: nn.Module, depth: float) -> list[Tensor]:
-    """The scales and shifts of the norm layers in the first `depth` of the blocks."""
-    blocks = list(find_blocks(model).values())
-    early = blocks[: math.ceil(depth * len(blocks))]
-    return [p for pair in early for norm in pair for p in norm.parameters()]
-
-
-class Target(NamedTuple):
-    """What is known of the current domain: the window, or in the paper recipe the batch."""
-
-    features: Tensor  # (n, d)
-    logits: Tensor  # (n, C)
-    mean: Tensor  # mu_t, (d,)
-    rows: Tensor  # (n, d), from `moments`
-    evidence: Tensor  # (2,)
+class Pass(NamedTuple):
+    views: list[Tensor]  # logits (B, C): unmasked, then for each share of patches masked
+    features: Tensor  # Z, (B, d): what the head reads
+    saliency: Any  # A, (B, patches); None if the model is never masked
 
 
 class DAlign(nn.Module):
@@ -339,176 +224,222 @@ class DAlign(nn.Module):
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         super().__init__()
         self.config = c = replace(config or Config(), **overrides)
-        model = copy.deepcopy(model).float().requires_grad_(False)
+        model = own_copy(model)
+        self.device = next(model.parameters()).device
         self.learns = c.norm_lr > 0 or c.image_prompt
-        bf16 = use_bf16(c.precision, next(model.parameters()).device)
-        self.network = Network(model, self.learns or c.fr, bf16)
-        self.norms = early_norms(model, c.depth) if c.norm_lr else []
+        self.network = Network(model, self.learns or c.fr, use_bf16(c.precision, self.device))
         self.sources = [p.requires_grad_().detach().clone() for p in self.norms]
-        for weight in model.parameters():
-            if bf16 and weight.ndim > 1:  # once, so that autocast need not on every pass
-                weight.data = weight.data.bfloat16()
+        if self.network.bf16:
+            cast_frozen(model)
+        self.stabiliser = Stabiliser(c) if c.window else None
         if c.compile:
             model.compile()
         self.eval().reset()
 
     @torch.inference_mode(False)
-    @torch.no_grad()
-    def reset(self) -> None:
-        for weight, source in zip(self.norms, self.sources, strict=True):
-            weight.copy_(source)
-        self.steps = 0
-
-    def build(self, channels: int, height: int, width: int, classes: int, d: int) -> None:
-        """Make the parts whose sizes only the first batch tells."""
-        c, rng = self.config, torch.Generator().manual_seed(self.config.seed)
-        self.sizes, device = (channels, height, width, classes, d), next(self.parameters()).device
-        a = torch.zeros(2, channels, height, c.prompt_rank)
-        b = torch.randn(2, channels, c.prompt_rank, width, generator=rng)
-        values = a[0], b[0], a[1], b[1], torch.eye(d)
-        own = [nn.Parameter(t.to(device, copy=True)) for t in values]
-        self.image_prompt, self.align_prompt = nn.ParameterList(own[:2]), nn.ParameterList(own[2:4])
-        self.w, self.weights = own[4], [*self.norms, *own]
-        self.starts = self.sources + [p.detach().clone() for p in own]
-        rates = (self.norms, c.norm_lr), (own[:4], c.prompt_lr), (own[4:], c.align_lr)
-        self.optimizer = torch.optim.Adam([{"params": p, "rate": r} for p, r in rates], fused=True)
-        slots = classes, c.bank_size or max(100 // classes, 1)
-        self.bank = Bank(self.w.new_zeros(*slots, d), self.w.new_full(slots, math.inf))
-        self.target = Target(*[self.w.new_zeros(0)] * 5)
-
-    def look(self, x: Tensor, second: bool = False, masks: tuple[float, ...] = ()) -> Pass:
-        """A pass with the image prompt, or the second pass with the alignment prompt."""
-        if self.config.align_prompt if second else self.config.image_prompt:
-            x = prompt(x, *(self.align_prompt if second else self.image_prompt))
-        return self.network(x, masks)
-
-    def observe(self, seen: Pass) -> Target:
-        c, count = self.config, max(self.config.window, len(seen.features))
-        features = torch.cat([self.target.features, seen.features])[-count:]
-        logits = torch.cat([self.target.logits, seen.views[0].detach()])[-count:]
-        weights = recency(logits) if c.window else logits.new_full((count,), 1 / count)
-        return Target(features, logits, *moments(features, weights), evidence(logits, c.skew_limit))
-
-    @torch.no_grad()
-    def align(self, seen: Pass, target: Target) -> Tensor:
-        """Homeostatic fusion, then the head. The head is linear, so the two can change places."""
-        c, z = self.config, seen.features
-        if not c.cora or len(target.features) < 2:
-            return seen.views[0].detach()
-        aligned = (z - target.mean) @ self.w + self.bank.moments()[0]
-        alpha = c.fusion * self.bank.ready(c.bank_ready) * target.evidence.prod()
-        if c.window:  # the bank is centred, so the head's bias has no mean left to offset
-            return seen.views[0].lerp(aligned @ seen.head.T, alpha)
-        return seen.views[0] + alpha * (aligned - z) @ seen.head.T
-
-    @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
-        """The prediction under the current weights, bank and target statistics. Changes nothing."""
-        if not self.steps:
-            return self.network(x).views[0]
-        return self.align(self.look(x, self.config.second_pass), self.target)
-
-    @torch.inference_mode(False)
     @torch.enable_grad()
     def forward(self, x: Tensor) -> Tensor:
-        """The aligned prediction: from before this batch's update, or with `second_pass` after."""
-        if x.ndim != 4 or not x.is_floating_point():
-            raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
+        """The aligned prediction: with `second_pass` from after this batch's update, else before."""
+        x = checked(x)
         with torch.autocast(x.device.type, enabled=False):
-            if not self.steps:
-                self.build(*x.shape[1:], *self.network(x[:1].clone()).head.shape)
-            self.optimizer.zero_grad()
-            logits = self.step(x.detach().to(torch.float32, copy=True)) if len(x) else None
+            if len(x) and not self.sizes:
+                seen = self.network(x[:1])
+                self.build(*x.shape[1:], seen.views[0].shape[1], seen.features.shape[1])
+            if not len(x):
+                return self.predict(x)
+            logits = self.stabiliser.adapt(self, x) if self.stabiliser else self.step(x)
+            self.steps += logits is not None
             return self.predict(x) if logits is None else logits
 
     def step(self, x: Tensor) -> Tensor | None:
         """Section 3.4's two stages. None, with nothing changed, if the batch is not finite."""
-        c, seen = self.config, self.look(x, masks=self.config.masks)
-        views, target = seen.views, self.observe(seen)
+        c = self.config
 
-        # Stage 1: masked consistency alignment.
+        # Stage 1: masked consistency alignment of the norm layers and the image prompt.
+        seen = self.network(self.prompted(x), c.masks)
+        views, losses = seen.views, {}
         if self.learns:
-            goal = self.align(seen, target) / c.sharpen if c.sharpen else views[0]
-            consistency = ecl(goal, views if c.sharpen else views[1:])
-            (consistency + c.erl_weight * erl(views, c.margin)).backward()
-        norms = torch._foreach_norm([*views, *(p.grad for p in self.weights if p.grad is not None)])
-        finite = torch.stack(norms).sum().isfinite()
-        usable, even, shifted = torch.cat([finite[None], target.evidence]).tolist()  # one host sync
-        if not usable:
+            losses = {"ecl": ecl(views[0], views[1:]), "erl": erl(views, c.margin)}
+            (losses["ecl"] + c.erl_weight * losses["erl"]).backward()
+        if not self.finite(views[0]):
             return None
-        size = min(len(x) / 32, 1) if c.pull else 1
-        need = max(2 * shifted - 1, 0)  # on clean images, learning from masks costs accuracy
-        self.descend(even * need * size**0.5)
+        self.descend()
+        self.losses = {name: loss.detach() for name, loss in losses.items()}
 
-        # Stage 2: correlation alignment.
+        # Stage 2: correlation alignment of the updated model's features.
         if c.second_pass:
             with torch.set_grad_enabled(c.align_prompt and c.cora):
-                target = self.observe(seen := self.look(x, second=True))
-        if c.cora:
-            self.remember(seen, target, resilience(views) if c.fr else 0)
-            self.fit(target.rows if c.align_prompt else target.rows.detach(), even * size)
-        logits = self.align(seen, target) if self.steps or not c.window else seen.views[0].detach()
-        with torch.no_grad():  # the exponent quickens the pull on a skewed stream
-            torch._foreach_lerp_(self.weights, self.starts, size * c.pull ** (0.4 + 0.6 * even))
-        self.steps, self.target = self.steps + 1, Target(*(t.detach() for t in target))
-        return logits
+                seen = self.network(self.prompted(x, second=True))
+        if not c.cora:
+            return seen.views[0].detach()
+        self.remember(seen.features, seen.views[0], views)
+        mean, rows = moments(seen.features if c.align_prompt else seen.features.detach())
+        self.fit(rows)
+        self.mean = mean.detach() if len(x) > 1 else None  # one image is its own mean
+        return self.network.align(x, seen, self.fusion())
+
+    def prompted(self, x: Tensor, second: bool = False) -> Tensor:
+        return prompt(x, *matrices) if (matrices := self.prompt_for(second)) else x
 
     @torch.no_grad()
-    def remember(self, seen: Pass, target: Target, fr: Tensor | float) -> None:
+    def remember(self, features: Tensor, logits: Tensor, views: list[Tensor]) -> None:
         """Offer the batch to the bank."""
-        z, logits = seen.features, seen.views[0]
-        if self.config.window:
-            logits = (z := z - target.mean) @ seen.head.T
-        scores = entropy(logits) + self.config.fr_weight * fr
-        skewed = target.evidence[0] == 0
-        self.bank = self.bank.add(z, logits.argmax(1), scores.masked_fill(skewed, math.inf))
+        scores = entropy(logits)
+        if self.config.fr:
+            scores += self.config.fr_weight * resilience(views)
+        self.bank = self.bank.add(features, logits.argmax(1), scores)
 
-    def fit(self, rows: Tensor, pace: float) -> None:
+    def fit(self, rows: Tensor) -> None:
         """Descend Eq. 9 in W. The first step also reaches the alignment prompt, through `rows`."""
         c, source = self.config, self.bank.moments()[1]
-        if c.window:  # confident features spread wider; match the correlations, not that scale
-            source = source * rows.detach().norm() / (source.norm() + 1e-12)
         covariance, ready = source.T @ source, self.bank.ready(c.bank_ready) * (len(rows) > 1)
         for i in range(c.align_steps):
             loss = ready * cora_loss(rows.detach() if i else rows, self.w, covariance)
             loss.backward(inputs=[self.w, *self.align_prompt])
-            self.descend(pace)
+            self.descend()
+            self.losses["cora"] = loss.detach()
 
-    def descend(self, pace: float) -> None:
+    def fusion(self) -> Fusion | None:
+        if self.mean is None:
+            return None
+        if self.stabiliser:
+            return self.stabiliser.fusion(self)
+        alpha = self.config.fusion * self.bank.ready(self.config.bank_ready)
+        return Fusion(mu_t=self.mean, w=self.w, mu_s=self.bank.moments()[0], alpha=alpha)
+
+    # The rest of the class is bookkeeping.
+
+    def finite(self, logits: Tensor) -> bool:
+        """Whether the logits and gradients are usable. If not, the gradients are dropped."""
+        gradients = [p.grad for p in self.weights if p.grad is not None]
+        if torch.stack(torch._foreach_norm([logits.amax(1), *gradients])).sum().isfinite():
+            return True
+        self.optimizer.zero_grad()
+        return False
+
+    def descend(self, pace: float = 1.0) -> None:
         """One Adam step on whichever weights have a gradient."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["rate"] * pace
+        c = self.config
+        rates = c.norm_lr, c.prompt_lr, c.align_lr
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * pace
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def train(self, mode: bool = True) -> "DAlign":
-        return super().train(False)  # dropout and batch statistics stay off, whatever is asked
+    def prompt_for(self, second: bool) -> list[Tensor]:
+        """A and B of the image prompt, or of the second pass's alignment prompt, if it is on."""
+        if second:
+            return [*self.align_prompt] if self.config.align_prompt else []
+        return [*self.image_prompt] if self.config.image_prompt else []
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        """A copy of all that adaptation changes. Load it over the same model and config."""
-        if not self.steps:
-            return {"steps": 0}
-        return copy.deepcopy({
-            "steps": self.steps, "sizes": self.sizes, "optimizer": self.optimizer.state_dict(),
-            "weights": [p.detach() for p in self.weights],
-            "bank": [*self.bank], "target": [*self.target],
-        })  # fmt: skip
+    @property
+    def norms(self) -> list[Tensor]:
+        return early_norms(self.network.model, self.config.depth) if self.config.norm_lr else []
+
+    @property
+    def w(self) -> Tensor:
+        return self.transform[0]
+
+    @property
+    def estimates(self) -> dict[str, float]:
+        """How shifted and how skewed the stabiliser takes the latest images to be, 0 to 1."""
+        return self.stabiliser.estimates() if self.stabiliser else {}
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        """The prediction under the current weights, bank and target statistics. Changes nothing."""
+        with torch.autocast(x.device.type, enabled=False):
+            return self.predictor()(checked(x))
+
+    def predictor(self) -> nn.Module:
+        matrices = self.prompt_for(self.config.second_pass)
+        correction = self.stabiliser.correction() if self.stabiliser else nn.Identity()
+        return Predictor(self.network, matrices, self.fusion(), correction)
 
     @torch.inference_mode(False)
-    @torch.no_grad()
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        if not state["steps"]:
+    def export(self) -> nn.Module:
+        """A frozen copy that gives `predict`'s logits, and that `torch.export` accepts."""
+        return copy.deepcopy(self.predictor()).requires_grad_(False).eval()
+
+    @torch.inference_mode(False)
+    def reset(self) -> None:
+        copy_all(self.norms, self.sources)
+        self.steps, self.sizes, self.losses = 0, cast(tuple, ()), cast(dict[str, Tensor], {})
+        self.image_prompt, self.align_prompt, self.transform = (nn.ParameterList() for _ in "abw")
+        self.mean = None  # mu_t
+        if self.stabiliser:
+            self.stabiliser.load({}, self.device)
+
+    def build(self, *sizes: int) -> None:
+        """Make the parts whose sizes only the first batch tells."""
+        c, rng = self.config, Generator().manual_seed(self.config.seed)
+        channels, height, width, _, d = self.sizes = sizes
+        a = torch.zeros(2, channels, height, c.prompt_rank)
+        b = torch.randn(2, channels, c.prompt_rank, width, generator=rng)
+        values = a[0], b[0], a[1], b[1], torch.eye(d)
+        *prompts, w = (nn.Parameter(t.to(self.device, copy=True)) for t in values)
+        self.image_prompt = nn.ParameterList(prompts[:2])
+        self.align_prompt = nn.ParameterList(prompts[2:])
+        self.transform = nn.ParameterList([w])
+        self.weights = [*self.norms, *prompts, w]
+        self.starts = self.sources + [p.detach().clone() for p in (*prompts, w)]
+        groups = [{"params": group} for group in (self.norms, prompts, [w])]
+        self.optimizer = torch.optim.Adam(groups, fused=True)
+        self.reset_alignment()
+
+    @torch.inference_mode(False)
+    def reset_alignment(self) -> None:
+        """Empty the bank and start W again, as the authors' code does at each new domain."""
+        if self.sizes:
+            classes, d = self.sizes[-2:]
+            slots = classes, self.config.bank_size or max(SLOTS // classes, 1)
+            self.bank = Bank(self.w.new_zeros(*slots, d), self.w.new_full(slots, math.inf))
+            copy_all([self.w], self.starts[-1:])
+            self.optimizer.state.pop(self.w, None)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # dropout and batch statistics stay off, whatever is asked
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"format": 2, "steps": self.steps, "sizes": self.sizes}
+        if self.sizes:
+            state |= {"weights": [p.detach() for p in self.weights], "bank": [*self.bank]}
+            state |= {"optimizer": self.optimizer.state_dict(), "mean": self.mean}
+        return copy.deepcopy(state | (self.stabiliser.state() if self.stabiliser else {}))
+
+    @torch.inference_mode(False)
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if not state.get("sizes"):
             return self.reset()
-        if [t.shape for t in state["weights"][:-5]] != [p.shape for p in self.norms]:
-            raise ValueError("this state was saved from another model or config")
         state = copy.deepcopy(state)
+        if "format" not in state:  # format 1 keeps the target's features, logits and mean
+            state["features"], state["recent"], mean, *_ = state["target"]
+            state["mean"] = mean if len(state["features"]) > 1 and self.config.cora else None
+        *norms, _, _, _, _, _ = state["weights"]  # the rest are two prompts and W
+        copy_all(self.norms, norms)
         self.build(*state["sizes"])
-        for weight, saved in zip(self.weights, state["weights"], strict=True):
-            weight.copy_(saved)
+        copy_all(self.weights, state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.bank = Bank(*(t.to(self.w.device) for t in state["bank"]))
-        self.target = Target(*(t.to(self.w.device) for t in state["target"]))
+        self.bank = Bank(*(t.to(self.device) for t in state["bank"]))
+        self.mean = None if state["mean"] is None else state["mean"].to(self.device)
         self.steps = state["steps"]
+        if self.stabiliser:
+            self.stabiliser.load(state, self.device)
+
+    def state_dict(self, **from_parent: Any) -> dict[str, Any]:  # type: ignore[override]
+        """A copy of all that adaptation changes. Load it over the same model and config."""
+        return super().state_dict(**from_parent) if from_parent else self.get_extra_state()
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:  # type: ignore[override]
+        self.set_extra_state(state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to` and `cuda`: all state changes device. Only `precision` decides dtypes."""
+        state, self.device = self.get_extra_state(), fn(torch.zeros(0, device=self.device)).device
+        super()._apply(lambda tensor: tensor.to(self.device), recurse)
+        self.sources = [t.to(self.device) for t in self.sources]
+        self.set_extra_state(state)
+        return self
 
 
 class CorA(DAlign):
@@ -517,3 +448,472 @@ class CorA(DAlign):
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         off = dict.fromkeys(["norm_lr", "image_prompt", "align_prompt", "second_pass"], False)
         super().__init__(model, config, **overrides | off)
+
+
+# Plumbing
+
+kernels: Callable[[], Any] = nullcontext  # the context in which models run
+
+
+class Tap(TorchFunctionMode):
+    """Notes a forward pass's attention and linear layers, whichever library built the model."""
+
+    def __init__(self, inputs: dict[int, Tensor] | None = None) -> None:
+        super().__init__()
+        self.linears: list[tuple[Tensor, ...]] = []  # (input, weight), where given a row an image
+        self.inputs = inputs or {}  # to give those layers instead, by their place in that list
+        self.attention: Callable[[], Tensor] | None = None  # the last block's saliency
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and args[0].ndim == 2:
+            args = self.inputs.get(len(self.linears), args[0]), *args[1:]
+            self.linears.append(args[:2])
+        elif func is F.scaled_dot_product_attention:
+            self.attention = lambda: saliency(*args[:2], kwargs.get("attn_mask"))
+        elif func is F.multi_head_attention_forward:  # tokens come first here
+            weights = kwargs | {"need_weights": True, "average_attn_weights": True}
+            self.attention = lambda: func(args[0][:1], *args[1:], **weights)[1][:, 0].float()
+        return func(*args, **kwargs)
+
+
+class Network(nn.Module):
+    """A stock classifier, with access to its head's input, its saliency and its tokens."""
+
+    def __init__(self, model: nn.Module, masking: bool, bf16: bool) -> None:
+        super().__init__()
+        self.model, self.masking, self.bf16 = model, masking, bf16
+        self.kept: Tensor | None = None  # set while a view is being masked
+        self.drops: bool | None = None  # whether the model runs on fewer tokens; else they are 0
+        if masking:
+            if not has_class_token(model):
+                raise ValueError(
+                    f"saliency needs a ViT with a class token, which {type(model).__name__} "
+                    "is not; CorA with fr=False needs none"
+                )
+            embedding = [m for m in model.modules() if isinstance(m, nn.Conv2d)][-1]
+            embedding.register_forward_hook(self.count_patches)
+            next(iter(find_blocks(model))).register_forward_pre_hook(self.hook, with_kwargs=True)
+
+    def count_patches(self, conv: nn.Module, args: Any, output: Tensor) -> None:
+        self.patches = output.shape[2] * output.shape[3]
+
+    def hook(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        return edit_tokens(self.mask, block, args, kwargs)
+
+    def mask(self, tokens: Tensor) -> Tensor:
+        """At the first block, where tokens already carry their positions."""
+        self.prefix = tokens.shape[1] - self.patches  # class, register and distillation tokens
+        tokens = tokens.bfloat16() if self.bf16 else tokens
+        if self.kept is None:
+            return tokens
+        if self.drops:
+            return tokens.take_along_dim(self.kept[..., None], 1)
+        return tokens * torch.zeros_like(tokens[..., :1]).scatter(1, self.kept[..., None], 1)
+
+    def autocast(self, x: Tensor) -> Any:
+        return torch.autocast(x.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def logits(self, x: Tensor, tap: Any, kept: Tensor | None = None) -> Tensor:
+        self.kept = kept
+        try:
+            with self.autocast(x), kernels() if x.is_cpu else nullcontext(), tap:
+                return logits_of(self.model, self.model(x.float())).float()
+        finally:
+            self.kept = None
+
+    def forward(self, x: Tensor, masks: tuple[float, ...] = ()) -> Pass:
+        logits = self.logits(x, tap := Tap())
+        if not tap.linears or logits.ndim != 2:
+            raise ValueError("the model must end in a linear layer that gives logits (B, C)")
+        # A distilled ViT averages two heads of one shape, which is one head on both their inputs.
+        last = len(tap.linears) - 1
+        twins = last and tap.linears[-2][1].shape == tap.linears[-1][1].shape
+        self.heads = [last - 1, last] if twins else [last]
+        features = torch.cat([tap.linears[i][0] for i in self.heads], 1).float()
+        if not self.masking:
+            return Pass([logits], features, None)
+        if tap.attention is None:
+            raise ValueError("saliency needs a model that calls torch's own attention")
+        with torch.no_grad(), self.autocast(x):
+            scores = tap.attention()[:, -self.patches :]
+        return Pass([logits, *(self.masked(x, scores, m) for m in masks)], features, scores)
+
+    def masked(self, x: Tensor, scores: Tensor, share: float) -> Tensor:
+        """The logits without that share of the most salient patches."""
+        kept = kept_tokens(scores, self.prefix, share)
+        if self.drops is None and share:
+            self.drops = True
+            try:  # rotary and relative positions need every token
+                self.logits(x[:1], nullcontext(), kept[:1])
+            except (RuntimeError, AssertionError, ValueError):
+                self.drops = False
+        return self.logits(x, nullcontext(), kept if share else None)
+
+    @torch.no_grad()
+    def align(self, x: Tensor, seen: Pass, fusion: Fusion | None) -> Tensor:
+        """g(Z'). One image runs with Z' as its head's input, so all that follows the head applies."""
+        if fusion is None or not len(x):
+            return seen.views[0].detach()
+        parts = fusion(seen.features).chunk(len(self.heads), 1)
+        return self.logits(x[:1], Tap(dict(zip(self.heads, parts, strict=True))))
+
+
+class Predictor(nn.Module):
+    """The prompt, the model, the fusion and then a `correction`."""
+
+    def __init__(
+        self, network: Network, matrices: list[Tensor], fusion: Fusion | None, correction: nn.Module
+    ) -> None:
+        super().__init__()
+        self.network, self.matrices = network, nn.ParameterList(matrices)
+        self.fusion, self.correction = fusion, correction
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = prompt(x, *self.matrices) if self.matrices else x
+        return self.correction(self.network.align(x, self.network(x), self.fusion))
+
+
+def early_norms(model: nn.Module, depth: float) -> list[Tensor]:
+    """The scales and shifts of the norm layers in the first `depth` of the blocks."""
+    blocks = list(find_blocks(model).values())
+    early = blocks[: math.ceil(depth * len(blocks))]
+    return [p for pair in early for norm in pair for p in norm.parameters()]
+
+
+def check_fields(config: Any) -> None:
+    for field in fields(config):
+        name, kind, value = field.name, cast(type, field.type), getattr(config, field.name)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
+        if kind in (bool, int, float) and not (isinstance(value, kind | int) and value >= 0):
+            raise ValueError(f"{name} must be a non-negative {kind.__name__}, not {value!r}")
+
+
+def checked(x: Tensor) -> Tensor:
+    """An fp32 copy of a batch of images."""
+    if x.ndim != 4 or not x.is_floating_point():
+        raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
+    return x.detach().to(torch.float32, copy=True)
+
+
+def own_copy(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    model = copy.deepcopy(model).float().requires_grad_(False)
+    for weight in model.parameters():
+        weight.data = weight.data.contiguous()
+    return model
+
+
+def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
+    """Transformer blocks and their norms, by structure: members of a stack with two LayerNorms."""
+    if any(isinstance(m, nn.MultiheadAttention) and not m.batch_first for m in model.modules()):
+        raise ValueError("the model's tokens must be batch-first, but its attention's are not")
+    stacks = [m for m in model.modules() if isinstance(m, nn.Sequential | nn.ModuleList)]
+    norms = {b: [m for m in b.children() if isinstance(m, nn.LayerNorm)] for s in stacks for b in s}
+    blocks = {block: pair for block, pair in norms.items() if len(pair) == 2}
+    if not blocks:
+        raise ValueError(f"{type(model).__name__} has no transformer blocks with two LayerNorms")
+    # A whole ViT in a Sequential can pass for a block, but it holds others.
+    return {b: pair for b, pair in blocks.items() if sum(m in blocks for m in b.modules()) == 1}
+
+
+def has_class_token(model: nn.Module) -> bool:
+    names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
+    return bool(names & {"cls_token", "class_token", "class_embedding"})
+
+
+def edit_tokens(edit: Callable[[Tensor], Tensor], block: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A block's arguments with its first edited, whether that came by position or by name."""
+    if args:
+        return (edit(args[0]), *args[1:]), kwargs
+    name = next(iter(inspect.signature(block.forward).parameters))
+    return args, kwargs | {name: edit(kwargs[name])}
+
+
+def use_bf16(precision: str, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)  # Ampere
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def cast_frozen(model: nn.Module) -> None:
+    """Store frozen matrices in bf16, so that autocast need not convert them on every pass."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
+            layer.weight.data = layer.weight.data.bfloat16()
+
+
+def logits_of(model: nn.Module, output: Any) -> Tensor:
+    """Of several outputs: the one named so, or else the first as wide as the last linear layer."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", [*output.values()])
+    if isinstance(output := getattr(output, "logits", output), Tensor):
+        return output
+    width = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)][-1:]
+    return max((t for t in output if isinstance(t, Tensor)), key=lambda t: [*t.shape[1:2]] == width)
+
+
+@torch.no_grad()
+def copy_all(weights: list[Any], values: list[Tensor]) -> None:
+    if [w.shape for w in weights] != [v.shape for v in values]:
+        raise ValueError("this state was saved from another model or config")
+    for weight, value in zip(weights, values, strict=True):
+        weight.copy_(value)
+
+
+# Not in the paper: the stable recipe and faster CPU kernels. All that follows can be deleted.
+
+PROBE_EVERY = 5  # one image in this many is also shown scrambled
+TILES = 3  # along each side of a scrambled image
+LEAK = 0.25  # the share of an image's class that survives scrambling
+SHARE_RANGE = 0.8, 1.3  # the bias, in probe means, lies within these multiples of `shift`
+EVEN = 0.01  # the unevenness, as a share of `skew_limit`, that sampling alone can give
+UNEVEN = 0.1
+RUN = 6  # images; the reach of the prior that follows runs of one class
+RUNS = 0.01, 0.1  # the agreement of neighbours at which that prior starts, and is full
+EM_ROUNDS, EM_SHARPEN = 3, 2.0
+FLOOR, RUN_FLOOR = 0.03, 0.3  # no class's prior falls below this part of an even share
+SPREAD_POWER = -0.25  # evens out the classes' spreads, halfway
+WARM_UP = 32  # images, until which the correction is only partial
+GROUP = 16  # smaller batches are predicted at once, and learned from together
+FULL_BATCH = 32  # fewer predictions take a smaller step
+
+
+def scramble(x: Tensor, rng: torch.Generator) -> Tensor:
+    """Probes: images upside down with their tiles shuffled. They keep the look and lose the class."""
+    height, width = (side // TILES for side in x.shape[2:])
+    probes, order = x.flip(2), torch.randperm(TILES**2, generator=rng, device=x.device)
+    area = probes[..., : TILES * height, : TILES * width]
+    tiles = area.unflatten(3, (TILES, width)).unflatten(2, (TILES, height)).transpose(3, 4)
+    tiles.copy_(tiles.flatten(2, 3)[:, :, order].view(tiles.shape))
+    return probes
+
+
+def recency(rows: Tensor) -> Tensor:
+    """Weights that rise linearly towards the newest row and sum to 1."""
+    weights = torch.arange(1, len(rows) + 1, device=rows.device)
+    return weights / weights.sum()
+
+
+def ramp(value: Tensor, start: float, end: float) -> Tensor:
+    return ((value - start) / (end - start)).clamp(0, 1)
+
+
+def agreement(logits: Tensor, pairs: Tensor) -> Tensor:
+    """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as one image does."""
+    p = logits.softmax(1) - 1 / logits.shape[1]
+    return recency(p) @ (p * (pairs @ p)).sum(1) / (recency(p) @ p.square().sum(1) + 1e-9)
+
+
+def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> dict[str, Tensor]:
+    """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
+
+    Both move the mean logits, but a probe shows only the shift's bias. What that leaves
+    unexplained is the stream's own mix of classes, whose log is added back as a prior.
+    """
+    (count, classes), weights = logits.shape, recency(logits)
+    mean = weights @ logits
+    variance = weights @ (logits - mean).square() + 1e-9
+    apart = (torch.arange(count, device=mean.device)[:, None] - torch.arange(count, device=mean.device)).abs()
+    everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
+    shift = skew = runs = mean.new_zeros(())
+    bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + 1e-9)).relu()
+    if len(probes):
+        shift = (weights @ entropy(logits) / (recency(probes) @ entropy(probes) + 1e-9)).clamp(max=1)
+        look = recency(probes) @ probes - LEAK * mean
+        share = (mean @ look / (look @ look + 1e-9)).clamp(*(1.2 * shift * r for r in SHARE_RANGE))
+        crowding = agreement(logits - share * look, everyone)
+        runs = agreement(logits - share * look, near) - crowding
+        skew = ramp(crowding + runs / 2 + agreement(logits - mean, everyone) / 2, EVEN, UNEVEN)
+        runs = ramp(runs, *RUNS)
+        bias = bias.lerp(share * look, skew)
+    trust = min(count / WARM_UP, 1)
+    scale = (variance / variance.mean()) ** (SPREAD_POWER * trust * (1 - skew))
+    logits, prior = (logits - trust * bias) * scale, torch.zeros_like(logits)
+    for _ in range(EM_ROUNDS):  # Saerens et al., 2002
+        p = (EM_SHARPEN * (logits + prior)).softmax(1)
+        mix = trust * skew * (weights @ p + FLOOR / classes).log()
+        prior = mix + trust * runs * (near @ p + RUN_FLOOR / classes).log()
+    return {"scale": scale, "bias": trust * bias, "mix": mix, "prior": prior, "shift": shift, "skew": skew}
+
+
+class Affine(nn.Module):
+    """A correction: centred logits times `scale`, plus `offset`. A scale of 0 leaves a class be."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, scale: Tensor, offset: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scale", scale)
+        self.register_buffer("offset", offset)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        live = self.scale > 0
+        centre = (logits.clamp(min=MASKED) * live).sum(1, keepdim=True) / live.sum()
+        return torch.where(live, (logits - centre) * self.scale + self.offset + centre, logits)
+
+
+class Window:
+    """The latest logits, the correction that they call for, and the images not yet learned from."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.seen = config, 0
+        self.memory: dict[str, Tensor] = {}
+        self.waiting: list[list[Tensor]] = []
+
+    def probes(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
+        return scramble(chosen, rng) if self.config.skew_limit else x[:0]
+
+    def observe(self, logits: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
+        """Take in a batch's logits and its probes'. Returns them corrected, and their log priors."""
+        memory, size = self.memory, max(self.config.window, len(logits))
+        if "live" not in memory:
+            memory["live"] = (logits > MASKED).any(0).nonzero()[:, 0]
+        live = memory["live"]
+        for key, rows, count in (("recent", logits, size), ("probes", probes, size // PROBE_EVERY)):
+            rows = rows[:, live].clamp(min=MASKED)
+            rows = rows - rows.mean(1, keepdim=True)
+            memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
+        found = estimate(memory["recent"], memory["probes"], self.config.skew_limit)
+        own = torch.stack([found["scale"], -found["bias"] * found["scale"], found["mix"]])
+        own = torch.cat([own, found["prior"][-len(logits) :]])
+        wide = own.new_zeros(len(own), logits.shape[1]).index_copy(1, live, own)
+        (scale, offset, mix), prior = wide[:3], wide[3:]
+        memory |= {"scale": scale.clone(), "offset": offset + mix, "shift": found["shift"], "skew": found["skew"]}
+        self.seen += len(logits)
+        return Affine(scale, offset + prior)(logits), prior
+
+    def correction(self) -> nn.Module:
+        memory = self.memory
+        return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
+
+    def estimates(self) -> dict[str, float]:
+        return {key: float(self.memory[key]) for key in ("shift", "skew") if key in self.memory}
+
+    def gather(self, *columns: Tensor) -> list[Tensor]:
+        """Images and their targets, once GROUP of them have come; until then, nothing."""
+        self.waiting = [w for w in self.waiting if w[0].shape[1:] == columns[0].shape[1:]]
+        self.waiting.append([*columns])
+        if sum(len(w[0]) for w in self.waiting) < GROUP:
+            return []
+        batches, self.waiting = self.waiting, []
+        return [torch.cat(column) for column in zip(*batches, strict=True)]
+
+    def state(self) -> dict[str, Any]:
+        return {"seen": self.seen, "memory": self.memory, "waiting": self.waiting}
+
+    def load(self, state: dict[str, Any], device: torch.device) -> None:
+        self.seen = state.get("seen", 0)
+        self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
+        self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
+
+
+AGEING = 0.05  # added to the bank's scores at each update, so that it follows the stream
+SHRINKAGE = 1.0  # of both covariances towards their mean variance
+
+
+def reverse_kl(student: Tensor, target: Tensor) -> Tensor:
+    return (student.softmax(1) * (log_softmax(student) - log_softmax(target))).sum(1).mean()
+
+
+def solve_alignment(target: Tensor, source: Tensor) -> Tensor:
+    """Eq. 9's W at once, from rows as `moments` gives them. It matches correlations, not scale."""
+    eye = torch.eye(target.shape[1], device=target.device)
+    t, s = (
+        rows.T @ rows / (rows.square().sum(0).mean() + EPSILON) + SHRINKAGE * eye
+        for rows in (target, source)
+    )
+    return torch.linalg.solve_ex(3 * t + s, t + 3 * s).result  # Pade's approximant of sqrt(s / t)
+
+
+class Stabiliser(Window):
+    """Corrects the aligned logits, and has the masked views learn them, sharpened."""
+
+    def adapt(self, tta: DAlign, x: Tensor) -> Tensor | None:
+        """The prediction. None, with nothing changed, if the batch is not finite."""
+        c, count = self.config, len(x)
+        rng = Generator(x.device).manual_seed(hash((c.seed, tta.steps)))
+        with torch.no_grad():
+            both = tta.prompted(torch.cat([x, self.probes(x, rng)]))
+            seen = tta.network(both, c.masks if c.fr else ())
+            if not tta.finite(seen.views[0]):
+                return None
+            raw = tta.network.align(both, seen, tta.fusion())
+        logits, prior = self.observe(raw[:count], raw[count:])
+        scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
+        views = torch.stack(seen.views, 1)[:count]
+        if group := self.gather(x, logits, prior, scores, seen.features[:count], views):
+            if tta.learns:
+                self.learn(tta, *group[:4])
+            if c.cora:
+                self.align(tta, group[4], group[1] - group[2], [*group[5].unbind(1)])
+        if c.align_prompt and c.cora:
+            tta.fit(moments(tta.network(tta.prompted(x, second=True)).features)[1])
+        if c.second_pass:
+            return tta.predict(x)
+        return logits if tta.steps else raw[:count]  # the first prediction is the source's
+
+    def learn(self, tta: DAlign, x: Tensor, target: Tensor, prior: Tensor, scores: Tensor) -> None:
+        """Stage 1, with ECL's direction reversed. The prior is given, so that it is not learned."""
+        c, size, x = self.config, min(len(x) / FULL_BATCH, 1), tta.prompted(x)
+        shares = (0, *c.masks) if c.erl_weight else c.masks
+        views = [tta.network.masked(x, scores, share) + prior for share in shares]
+        target = target / (c.sharpen or 1)
+        losses = {"ecl": torch.stack([reverse_kl(view, target) for view in views]).mean()}
+        if c.erl_weight:
+            losses["erl"] = erl(views, c.margin)
+        (losses["ecl"] + c.erl_weight * losses.get("erl", 0)).backward()
+        if tta.finite(views[0]):
+            tta.descend(math.sqrt(size))
+            tta.losses = {name: loss.detach() for name, loss in losses.items()}
+            with torch.no_grad():
+                torch._foreach_lerp_(tta.weights, tta.starts, size * c.pull)
+
+    @torch.no_grad()
+    def align(self, tta: DAlign, features: Tensor, logits: Tensor, views: list[Tensor]) -> None:
+        """Stage 2 on the window. The bank holds centred features, so all domains' entries agree."""
+        c, memory = self.config, self.memory
+        window = torch.cat([memory.get("features", features[:0]), features])
+        memory["features"] = window = window[-max(c.window, len(features)) :]
+        tta.mean, rows = moments(window, recency(window))
+        tta.bank = tta.bank._replace(scores=tta.bank.scores + AGEING)
+        tta.remember(features - tta.mean, logits, views)
+        if c.align_steps:
+            tta.w.copy_(solve_alignment(rows, tta.bank.moments()[1]))
+
+    def fusion(self, tta: DAlign) -> Fusion:
+        """It leaves the mean to the correction, and fades as the classes grow uneven."""
+        c, mean = self.config, cast(Tensor, tta.mean)
+        alpha = c.fusion * tta.bank.ready(c.bank_ready) * (1 - self.memory["skew"])
+        return Fusion(mu_t=mean, w=tta.w, mu_s=mean, alpha=alpha)
+
+
+class CpuKernels(TorchFunctionMode):
+    """Faster routes on a CPU to the same results."""
+
+    MAX_TOKENS = 1024  # beyond this, attention maps take too much memory
+    MIN_SIZE = 2**17  # of a linear layer's input
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, plain is faster
+            query, key, value = args
+            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
+            if plain and value.dtype == torch.bfloat16 and query.shape[-2] < self.MAX_TOKENS:
+                scale = kwargs.get("scale") or 1 / math.sqrt(query.shape[-1])
+                return (query * scale @ key.mT).softmax(-1) @ value
+        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
+            x, weight, bias = args  # in fp32, a convolution reaches oneDNN, which beats MKL on AMD
+            if x.ndim == 3 and x.numel() > self.MIN_SIZE:
+                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
+                return y.permute(0, 2, 3, 1).flatten(1, 2)
+        return func(*args, **kwargs)
+
+
+kernels = CpuKernels

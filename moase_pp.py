@@ -3,11 +3,11 @@
 "MoASE++: Mixture of Activation Sparsity Experts with Domain-Adaptive On-policy Distillation for
 Continual Test Time Adaptation". An independent implementation; MIT licence.
 
-    tta = MoASEPP(model)                            # the stable recipe; `model` is copied
+    tta = MoASEPP(model)                            # our stable recipe; `model` is copied
     tta = MoASEPP(model, Config.paper("cifar10"))   # as printed
     logits = tta(x)                                 # predict, then adapt
     logits = tta.predict(x)                         # predict only
-    tta.reset()                                     # forget the stream
+    tta.losses                                      # the latest update's terms
 
     Eq. 2       activation_scores       Eq. 11-13   reverse_kl
     Eq. 3, 8    sdd_masks               Eq. 14      consistency_loss
@@ -19,43 +19,42 @@ Departures from the paper in both recipes:
 - Student and teacher start equal, where Eq. 18 has no gradient. In the paper recipe, `tie_break`
   adds seeded noise to the student's experts; the stable recipe has a real signal instead.
 
-The stable recipe freezes the backbone but for its norm layers, and adds four mechanisms:
-- `window`: a shift favours some classes, so that bias, measured on the latest images, is removed.
-- `skew_limit`: that is wrong when the stream itself favours some classes, so the correction and
-  the learning rate fade as the window looks less like an even mix.
-- `sharpen`: every view learns the teacher's corrected, sharpened prediction for the clean image.
-- `pull`: trained weights decay towards their source values, the faster the more skewed the
-  window looks, which bounds drift on any stream.
+What the stable recipe adds is at the end of the file. The paper's recipes work without it.
 """
 
 import copy
+import inspect
 import math
 import random
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, cast, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Self, cast, get_args, get_origin
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# Table I: HS, EMA alpha, views, temperature, weight; and Section 7.1's learning rate.
+# Table I: HS, EMA alpha, views, temperature, weight. Section 7.1: the rate, and when it halves.
 PAPER = {
-    "cifar10": (48, 0.999, 2, 1.0, 0.5, 1e-4),
-    "cifar100": (192, 0.998, 1, 2.5, 0.1, 1e-4),
-    "imagenet": (192, 0.995, 1, 2.0, 0.3, 1e-4),
-    "acdc": (64, 0.999, 1, 1.5, 0.1, 2e-4),
+    "cifar10": (48, 0.999, 2, 1.0, 0.5, 1e-4, 0),
+    "cifar100": (192, 0.998, 1, 2.5, 0.1, 1e-4, 0),
+    "imagenet": (192, 0.995, 1, 2.0, 0.3, 1e-4, 0),
+    "acdc": (64, 0.999, 1, 1.5, 0.1, 2e-4, 3200),
 }
+BETAS = 0.9, 0.99  # Adam's (Section 7.1)
 
 
 @dataclass(frozen=True)
 class Config:
+    """The defaults are our stable recipe; `paper` and `moase` give the printed ones."""
+
     # The adapter (Section 4.2). The first four are Table VIII's switches.
     moe: bool = True  # off: no adapters
     sdd: Literal["token", "channel", "off"] = "token"  # what SDD selects (Fig. 8a)
     dar: bool = True  # off: the router sees every token
-    asg: bool = True  # off: fixed keep ratios
+    asg: bool = False  # off: fixed keep ratios
     experts: int = 4  # E
     top_experts: int | None = None  # |E_a|, which keep high activations; None: E / 2
     rank: int | tuple[int, ...] = 16  # r_i, Table I's HS: one for all experts, or one each
@@ -64,23 +63,24 @@ class Config:
     tie_break: float = 0.0  # std of the student's second expert layers at the start
     # DA-OPD (Section 5)
     opd: bool = True  # off: plain MoASE
-    policy: bool = True  # off: augmentation strengths are drawn uniformly
+    policy: bool = False  # off: strengths are uniform, and the stable recipe only masks
     views: int = 1  # V
     temperature: float = 1.0  # T
     opd_weight: float = 1.0  # omega in Eq. 15
-    ema: float = 0.8  # alpha in Eq. 10
+    ema: float = 0.0  # alpha in Eq. 10
     proximal: float = 0.0  # weight of plain MoASE's distance between student and teacher experts
     # Optimisation (Sections 5.3 and 7.1). A rate of 0 freezes its weights.
-    lr: float = 2e-4  # adapters
-    norm_lr: float = 3e-3  # the blocks' norm layers
+    lr: float = 2e-3  # adapters
+    norm_lr: float = 0.0  # the blocks' norm layers
     backbone_lr: float = 0.0  # everything else
     halve_every: int = 0  # steps; 0: never
     restore: float = 0.0  # chance that a trained element returns to its source value, a step
-    # Stabilisers (see the header); 0 turns each off.
-    window: int = 128  # images
-    skew_limit: float = 0.7
-    sharpen: float = 0.5  # temperature of the target
-    pull: float = 0.02  # a step; with it, batches under 32 predictions take smaller steps
+    # Our stabiliser
+    window: int = 128  # the images from which it estimates; 0: no stabiliser
+    skew_limit: float = 0.7  # higher takes more streams for even; 0: the classes are even
+    sharpen: float = 0.5  # temperature of the target; 0: as it is
+    pull: float = 0.02  # the share by which weights return to the source, an update
+    mask: float = 0.25  # the share of tokens that the student's view lacks
     # Running
     mean: tuple[float, ...] | None = None  # x = (pixels - mean) / std; None: the model's own
     std: tuple[float, ...] | None = None
@@ -90,8 +90,8 @@ class Config:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if max(self.ema, self.restore, self.pull) >= 1:
-            raise ValueError("ema, restore and pull must be below 1")
+        if max(self.ema, self.restore, self.pull, self.mask) >= 1:
+            raise ValueError("ema, restore, pull and mask must be below 1")
         if not (self.experts and self.views and self.temperature):
             raise ValueError("experts, views and temperature must be above 0")
         valid = [isinstance(r, int) and r > 0 for r in self.ranks()] == [True] * self.experts
@@ -102,25 +102,30 @@ class Config:
         return [*self.rank] if isinstance(self.rank, tuple | list) else [self.rank] * self.experts
 
     @classmethod
-    def paper(cls, benchmark: str) -> "Config":
+    def paper(cls, benchmark: str) -> Self:
         if benchmark not in PAPER:
             raise ValueError(f"no paper recipe for {benchmark!r}; choose from {', '.join(PAPER)}")
-        rank, ema, views, temperature, weight, lr = PAPER[benchmark]
+        rank, ema, views, temperature, weight, lr, halve_every = PAPER[benchmark]
         return cls(
-            rank=rank, ema=ema, views=views, temperature=temperature, opd_weight=weight,
-            lr=lr, norm_lr=lr, backbone_lr=lr, restore=0.01, tie_break=1e-4,
-            halve_every=3200 if benchmark == "acdc" else 0,
+            asg=True, policy=True, rank=rank, tie_break=1e-4,
+            ema=ema, views=views, temperature=temperature, opd_weight=weight,
+            lr=lr, norm_lr=lr, backbone_lr=lr, halve_every=halve_every, restore=0.01,
             window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
         )  # fmt: skip
 
+    @classmethod
+    def moase(cls, benchmark: str | None = None) -> Self:
+        """Plain MoASE, without DA-OPD: as published for a benchmark, or else stable."""
+        if benchmark is None:
+            return cls(opd=False)
+        return replace(cls.paper(benchmark), opd=False, proximal=0.5)
 
-def check_fields(config: Any) -> None:
-    for field in fields(config):
-        name, kind, value = field.name, cast(type, field.type), getattr(config, field.name)
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
-        if kind in (bool, int, float) and not (isinstance(value, kind | int) and value >= 0):
-            raise ValueError(f"{name} must be a non-negative {kind.__name__}, not {value!r}")
+
+# Section 4.2: the mixture of activation sparsity experts
+
+Q_MIN, Q_MAX = 0.05, 0.95  # Eq. 8
+STEEPNESS = 10  # of the sigmoid that stands in for Eq. 3's step in the backward pass
+ADAPTER_SCALE = 0.8  # of Eq. 9's output, where it joins the block's
 
 
 def activation_scores(features: Tensor, score: str) -> Tensor:
@@ -134,8 +139,10 @@ def sdd_masks(scores: Tensor, ratios: Tensor, top: Tensor) -> Tensor:
     count = scores.shape[1]
     rising = scores.argsort(1).argsort(1)[..., None]
     place = torch.where(top, count - 1 - rising, rising)  # 0 for an expert's first choice
-    hard = place < (count * ratios[:, None]).floor()
-    soft = torch.sigmoid(10 * (ratios[:, None] - (place + 0.5) / count))
+    hard = (place < (count * ratios[:, None]).floor()).float()
+    if not ratios.requires_grad:
+        return hard
+    soft = torch.sigmoid(STEEPNESS * (ratios[:, None] - (place + 0.5) / count))
     return hard + (soft - soft.detach())  # straight through, so that the ASG learns
 
 
@@ -151,7 +158,7 @@ class MoASE(nn.Module):
         self.config, count = config, config.experts
         high = count // 2 if config.top_experts is None else config.top_experts
         ranks = config.ranks()
-        ratios = [(i + 1) / (2 * n) for n in (high, count - high) for i in range(n)]
+        ratios = [(i + 1) / (2 * n) for n in (high, count - high) for i in range(n)]  # Sec. 4.2.2
         self.register_buffer("top", torch.arange(count) < high)
         self.register_buffer("ratios", torch.tensor(ratios))
         self.register_buffer("owner", torch.eye(count).repeat_interleave(torch.tensor(ranks), 1))
@@ -160,80 +167,141 @@ class MoASE(nn.Module):
         self.dar, self.asg = nn.Linear(width, count), nn.Linear(width, count)
         for weight in (*self.dar.parameters(), *self.asg.parameters()):
             nn.init.zeros_(weight)
+        self.pending: list[Tensor] = []  # the output, between the two hooks
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, N, D) -> (B, N, D). Leaves `routing` (B, E) and `masks` (B, N, E) to be read."""
         config, count = self.config, features.shape[1]
         scores = activation_scores(features, config.score)
-        low = max(count // 2, 1) if config.dar else count
+        low = max(count // 2, 1) if config.dar else count  # K_low
         chosen = torch.zeros_like(scores).scatter(1, scores.topk(low, largest=False)[1], 1 / low)
-        pooled = torch.stack([chosen, torch.full_like(chosen, 1 / count)], 1) @ features
-        routing = self.dar(pooled[:, 0]).float().softmax(-1)  # Eq. 6
-        offsets = self.asg(pooled[:, 1]).float() if config.asg else 0 * routing  # Eq. 7
-        ratios = (self.ratios + config.eta * offsets).clamp(0.05, 0.95)  # Eq. 8
+        routing = self.dar((chosen[:, None] @ features)[:, 0]).float().softmax(-1)  # Eq. 6
+        offsets = self.asg(features.mean(1)).float() if config.asg else torch.zeros_like(routing)
+        ratios = (self.ratios + config.eta * offsets).clamp(Q_MIN, Q_MAX)  # Eq. 7 and 8
         if config.sdd == "channel":
             scores = activation_scores(features.mT, config.score)
         masks = sdd_masks(scores, ratios, self.top)
         if config.sdd == "off":
             masks = torch.ones_like(masks)
-        self.routing, self.masks = routing.detach(), masks.detach()
+        if not torch.compiler.is_exporting():
+            self.routing, self.masks = routing.detach(), masks.detach()
         # Eq. 5 and 9 only scale each expert's output, so one product sums over the experts.
-        gates = (0.8 * routing[:, None] * masks) @ self.owner  # (B, N, R); by channel, (B, D, R)
+        gates = (ADAPTER_SCALE * routing[:, None] * masks) @ self.owner  # (B, N or D, R)
         hidden = F.linear(features, self.first).relu()  # Eq. 4: (B, N, R)
         if config.sdd == "channel":
             return hidden @ (self.second * gates).mT
         return F.linear(hidden * gates, self.second)
 
-    def read(self, norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def read(self, norm: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         """Hook: take the residual stream on its way into the block's second norm."""
-        self.pending = [self(inputs[0].flatten(1, -2))]
+        (stream,) = *args, *kwargs.values()
+        self.pending[:] = [self(stream.flatten(1, -2))]
 
-    def write(self, block: nn.Module, inputs: Any, output: Any) -> Any:
+    def write(self, block: nn.Module, args: Any, output: Any) -> Any:
         """Hook: add the experts' output to the block's."""
         if isinstance(output, tuple):
-            return self.write(block, inputs, output[0]), *output[1:]
+            return self.write(block, args, output[0]), *output[1:]
         return output + self.pending.pop().view(output.shape)
+
+
+# Section 5: domain-adaptive on-policy distillation
+
+MASKED = -1e3  # logits below this mark classes that the model has switched off
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1).clamp(min=MASKED)  # or a masked class would give 0 * inf
 
 
 def reverse_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """Eq. 11-13 times T^2, from logits (B, C) or (B, C, H, W)."""
-    log_p, log_q = (student / temperature).log_softmax(1), (teacher / temperature).log_softmax(1)
+    log_p, log_q = log_softmax(student / temperature), log_softmax(teacher / temperature)
     return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
 def consistency_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """Eq. 14."""
-    return F.cross_entropy(student, teacher.softmax(1))
+    return -(teacher.softmax(1) * log_softmax(student)).sum(1).mean()
+
+
+def entropy(logits: Tensor) -> Tensor:
+    return -(logits.softmax(1) * log_softmax(logits)).sum(1)
 
 
 class Policy(nn.Module):
-    """A Gaussian over three augmentation strengths: geometry, colour and noise."""
+    """pi_phi: a Gaussian over the augmenter's strengths."""
 
+    STRENGTHS = 3  # geometry, colour and noise
+    WIDTH, FIRST_STD, LR = 32, 0.5, 1e-4
+    PENALTY = 0.1 / STRENGTHS  # lambda_str in Eq. 16
+    ENTROPY_WEIGHT = 1e-3  # beta_pi in Eq. 17
+    MOMENTUM = 0.9  # of the baseline
     baseline: Tensor  # b in Eq. 17
 
     def __init__(self) -> None:
         super().__init__()
-        hidden = nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()
-        self.net = nn.Sequential(*hidden, nn.Linear(32, 3))
-        self.log_std = nn.Parameter(torch.full((3,), math.log(0.5)))
+        hidden = nn.Linear(2, self.WIDTH), nn.ReLU(), nn.Linear(self.WIDTH, self.WIDTH), nn.ReLU()
+        self.net = nn.Sequential(*hidden, nn.Linear(self.WIDTH, self.STRENGTHS))
+        self.log_std = nn.Parameter(torch.full((self.STRENGTHS,), math.log(self.FIRST_STD)))
         self.register_buffer("baseline", torch.zeros(()))
 
     def forward(self, logits: Tensor, views: int, rng: Generator) -> tuple[Tensor, Tensor]:
-        """Strengths (V, 3) in (0, 1), and their log-probabilities (V,) up to a constant."""
-        p = logits.detach().softmax(1)
-        mean = self.net(torch.stack([torch.special.entr(p).sum(1).mean(), p.amax(1).mean()]))
-        std = self.log_std.exp()
+        """Strengths a (V, 3) in (0, 1), and their log-probabilities (V,) up to a constant."""
+        logits = logits.detach()
+        state = torch.stack([entropy(logits).mean(), logits.softmax(1).amax(1).mean()])
+        mean, std = self.net(state), self.log_std.exp()
+        noise = torch.randn(views, self.STRENGTHS, generator=rng, device=logits.device)
         # REINFORCE needs the sample as a constant: attached, it cancels the mean's gradient.
-        sample = (mean + std * torch.randn(views, 3, generator=rng, device=p.device)).detach()
-        log_prob = -(0.5 * ((sample - mean) / std) ** 2 + self.log_std).sum(1)
+        sample = (mean + std * noise).detach()
+        log_prob = -(((sample - mean) / std) ** 2 / 2 + self.log_std).sum(1)
         return (sample.tanh() + 1) / 2, log_prob
 
     def loss(self, strengths: Tensor, log_prob: Tensor, kl: Tensor) -> Tensor:
         """Minus Eq. 17, given each view's KL (V,). Moves the baseline."""
-        reward = -kl - 0.1 * strengths.square().mean(1)  # Eq. 16
+        reward = -kl - self.PENALTY * strengths.square().sum(1)  # Eq. 16
         advantage = reward - self.baseline
-        self.baseline.lerp_(reward.mean(), 0.1)
-        return -(advantage * log_prob).mean() - 1e-3 * self.log_std.sum()
+        self.baseline.lerp_(reward.mean(), 1 - self.MOMENTUM)
+        return -(advantage * log_prob).mean() - self.ENTROPY_WEIGHT * self.log_std.sum()
+
+
+# The augmenter at full strength
+ROTATION, SHIFT, ZOOM = math.radians(15), 1 / 16, 0.1
+BRIGHTNESS, CONTRAST, SATURATION, HUE, BLUR_STD = 0.2, 0.15, 0.25, 0.06, 0.5
+NOISE_STD = 0.02
+
+
+def augment(x: Tensor, strength: Tensor, scale: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+    """param_augment(x, a), with a draw for each image; also returns the maps given to `warp`.
+
+    x is (B, C, H, W), strength (3,), and scale the input's mean and std, (2, C, 1, 1).
+    """
+    (batch, channels, height, width), (geometry, colour, noise) = x.shape, strength
+    draws = 2 * torch.rand(9, batch, generator=rng, device=x.device) - 1
+    angle, zoom, dx, dy = geometry * draws[:4]
+    flip = torch.where(draws[4] + 1 < geometry, -1.0, 1.0)
+    cos, sin = (f(ROTATION * angle) / (1 + ZOOM * zoom) for f in (torch.cos, torch.sin))
+    across = flip * cos, -sin * height / width, 2 * SHIFT * dx  # the grid spans 2
+    down = flip * sin * width / height, cos, 2 * SHIFT * dy
+    theta = torch.stack([*across, *down], 1).view(batch, 2, 3)
+    pixels = torch.addcmul(scale[0], warp(x, theta), scale[1])
+
+    # Hue turns colours about the grey axis; saturation scales their distance from it.
+    bright, contrast, saturation, hue = (colour * draws[5:])[..., None, None]
+    eye, turn = torch.eye(channels, device=x.device), math.tau * HUE * hue
+    quarter_turn = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+    chroma = turn.cos() * (eye - 1 / channels) + turn.sin() * quarter_turn
+    mix = (1 + CONTRAST * contrast) * (1 / channels + (1 + SATURATION * saturation) * chroma)
+    grey = -CONTRAST * contrast * pixels.mean((1, 2, 3))[:, None, None]
+    gain = 1 + BRIGHTNESS * bright
+    pixels = torch.baddbmm(gain * grey, gain * mix, pixels.flatten(2)).view(x.shape)
+    side = 1 / (2 + torch.exp(0.5 / (BLUR_STD * colour) ** 2))  # a three-tap Gaussian's outer tap
+    for dim, size in ((2, height), (3, width)):
+        flow = pixels.diff(dim=dim).mul_(side)
+        pixels.narrow(dim, 0, size - 1).add_(flow)
+        pixels.narrow(dim, 1, size - 1).sub_(flow)
+
+    pixels.addcmul_(torch.randn(x.shape, generator=rng, device=x.device), NOISE_STD * noise)
+    return pixels.sub_(scale[0]).div_(scale[1]), theta
 
 
 def warp(x: Tensor, theta: Tensor) -> Tensor:
@@ -244,148 +312,334 @@ def warp(x: Tensor, theta: Tensor) -> Tensor:
     return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 
-def augment(x: Tensor, strength: Tensor, scale: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-    """param_augment(x, a), with a draw for each image; also returns the maps given to `warp`.
-
-    x is (B, C, H, W), strength (3,), and scale the input's mean and std, (2, C, 1, 1).
-    """
-    batch, channels, height, width = x.shape
-    draws = 2 * torch.rand(9, batch, generator=rng, device=x.device) - 1
-    angle, zoom, dx, dy = strength[0] * draws[:4]
-    flip = torch.where(draws[4] + 1 < strength[0], -1.0, 1.0)
-    cos, sin = (f(math.radians(15) * angle) / (1 + 0.1 * zoom) for f in (torch.cos, torch.sin))
-    rows = [flip * cos, -sin * height / width, dx / 8, flip * sin * width / height, cos, dy / 8]
-    theta = torch.stack(rows, 1).view(batch, 2, 3)  # the grid spans 2, so 1/8 shifts by 1/16
-    pixels = torch.addcmul(scale[0], warp(x, theta), scale[1])
-
-    # Hue turns colours about the grey axis; saturation scales their distance from it.
-    bright, contrast, saturation, hue = (strength[1] * draws[5:])[..., None, None]
-    eye, turn = torch.eye(channels, device=x.device), 2 * math.pi * 0.06 * hue
-    quarter_turn = (eye.roll(1, 0) - eye.roll(1, 1)) / 3**0.5
-    chroma = turn.cos() * (eye - 1 / channels) + turn.sin() * quarter_turn
-    mix = (1 + 0.15 * contrast) * (1 / channels + (1 + 0.25 * saturation) * chroma)  # (B, C, C)
-    grey = -0.15 * contrast * pixels.mean((1, 2, 3))[:, None, None]
-    gain = 1 + 0.2 * bright
-    pixels = torch.baddbmm(gain * grey, gain * mix, pixels.flatten(2)).view(x.shape)
-    side = 1 / (2 + torch.exp(0.5 / (0.5 * strength[1]) ** 2))  # a three-tap Gaussian's outer tap
-    for dim, size in ((2, height), (3, width)):
-        flow = pixels.diff(dim=dim).mul_(side)
-        pixels.narrow(dim, 0, size - 1).add_(flow)
-        pixels.narrow(dim, 1, size - 1).sub_(flow)
-
-    pixels.addcmul_(torch.randn(x.shape, generator=rng, device=x.device), 0.02 * strength[2])
-    return pixels.sub_(scale[0]).div_(scale[1]), theta
-
-
 def restore(weights: list[Tensor], sources: list[Tensor], chance: float, rng: Generator) -> None:
     """Stochastic restoration. Drawing positions is far cheaper than drawing a mask."""
     rounding = random.Random(rng.initial_seed())
     for weight, source in zip(weights, sources, strict=True):
         draws = int(-math.log1p(-chance) * weight.numel() + rounding.random())  # some coincide
         index = torch.randint(weight.numel(), (draws,), generator=rng, device=weight.device)
-        weight.put_(index, source.take(index))
+        weight.view(-1)[index] = source.view(-1)[index]
 
 
-def recency(rows: Tensor) -> Tensor:
-    """Weights that rise linearly towards the newest row and sum to 1."""
-    weights = torch.arange(1, len(rows) + 1, device=rows.device)
-    return weights / weights.sum()
+class Lesson(NamedTuple):
+    """What one step learns from. In the paper it is the batch and the teacher's logits."""
+
+    x: Tensor
+    target: Tensor
+    prior: Tensor | float = 0.0  # added to the student's logits, so that it is not learned
+    pace: float = 1.0  # multiplies the rates
 
 
-def evidence(logits: Tensor, limit: float) -> Tensor:
-    """How even the classes of recent logits (n, C) look, and how shifted: (2,), from 0 to 1.
+class MoASEPP(nn.Module):
+    """Adapts a copy of `model`, which maps images (B, C, H, W) to logits (B, K) or (B, K, h, w)."""
 
-    Skewed classes move the mean logits as a domain shift does. But with the mean removed, an even
-    mix does not crowd into a few classes or come in runs, and it still has structure: each class's
-    logit has a long upper tail, its own images, and related classes' logits move together.
-    """
-    if not limit:
-        return logits.new_ones(2)
-    weights, logits = recency(logits), logits - logits.mean(1, keepdim=True)
-    centred, classes = logits - (mean := weights @ logits), logits.shape[1]
-    variance = weights @ centred.square() + 1e-12
-    p, z = torch.stack([logits, centred]).softmax(2), centred / variance.sqrt()
-    pairs = weights.outer(weights).fill_diagonal_(0)  # of different images
-    pairs = pairs / pairs.norm(1).clamp(min=1e-12)
-    # The chance that two images get one class, beyond an even mix's: as they are, and centred.
-    before, after = ((pairs * (p @ p.mT)).sum((1, 2)) - 1 / classes).relu()
-    crowding = (0.15 * before + 4 * after) * (min(classes, 100) / 10) ** 0.5
-    likeness, tail = z @ z.T / classes, (weights @ z**3).mean().relu()
-    related = (pairs * likeness.square()).sum() - 1 / max(classes - 1, 1)
-    structure = (tail * related.clamp(min=0.04)).clamp(1e-4, 0.15)
-    runs = weights[1:] @ likeness.diagonal(1)  # of each image to the next
-    skew = (crowding / structure).sqrt().maximum(3 * runs)
-    shifted = mean.norm() / variance.sum().sqrt() / 0.3  # sampling noise alone gives under 1/2
-    return torch.stack([(limit - skew) / 0.12, shifted]).clamp(0, 1) * min(len(logits) / 64, 1)
+    @torch.inference_mode(False)
+    def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
+        super().__init__()
+        self.config = c = replace(config or Config(), **overrides)
+        self.student = own_copy(model)
+        device = next(self.student.parameters()).device
+        self.scale = pixel_scale(self.student, c.mean, c.std).to(device)
+        self.bf16 = use_bf16(c.precision, device)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(c.seed)
+            self.policy = Policy().to(device)
+            self.rates = add_adapters(self.student, c, device)
+        if not (c.window or any(self.rates.values())):
+            raise ValueError("nothing would learn: lr, norm_lr or backbone_lr must be above 0")
+        if self.bf16:
+            cast_frozen(self.student)
+        shared = {id(p): p for name, p in self.student.named_parameters() if name not in self.rates}
+        self.teacher = copy.deepcopy(self.student, shared).requires_grad_(False)
+        self.stabiliser = Stabiliser(self.student, c) if c.window else None
+        self.sources = [self.student.get_parameter(name).detach().clone() for name in self.rates]
+        self.first_policy = copy.deepcopy(self.policy.state_dict())
+        for network in (self.student, self.teacher) if c.compile else ():
+            network.compile()
+        self.eval().reset()
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        """The teacher's prediction from before this batch's update."""
+        x = checked(x)
+        with torch.autocast(x.device.type, enabled=False):
+            rng = Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
+            if self.stabiliser:
+                logits, adapted = self.stabiliser.adapt(self, x, rng)
+            else:
+                logits = run(self.teacher, x, self.bf16)
+                adapted = len(x) > 0 and self.step(Lesson(x, logits), rng)
+        self.steps += adapted
+        return logits
+
+    def step(self, lesson: Lesson, rng: Generator) -> bool:
+        """Section 5.3. Changes nothing and returns False if a gradient is not finite."""
+        c, losses = self.config, {}
+        self.optimizer.zero_grad()
+
+        # Eq. 18, with a backward pass for each term so that only one view is in memory.
+        clean = lesson.target
+        if not (self.stabiliser and c.opd):  # the stable recipe needs only the views
+            clean = run(self.student, lesson.x, self.bf16) + lesson.prior
+            losses["cons"] = backward(consistency_loss(clean, lesson.target))  # Eq. 14
+        if c.proximal and c.moe:
+            losses["proximal"] = backward(c.proximal * self.expert_distance())
+        if c.opd:
+            strengths, log_prob = self.policy(clean, c.views, rng)  # Section 5.2
+            if not c.policy:
+                strengths = torch.rand(strengths.shape, generator=rng, device=clean.device)
+            kl = torch.stack([self.distil(lesson, strength, rng) for strength in strengths])
+            losses["da_opd"] = c.opd_weight * kl.mean()  # Eq. 15
+        if not all_finite([*losses.values(), *(p.grad for p in self.weights)]):
+            return False
+
+        # The student, then the policy, then the teacher.
+        halvings = self.steps // c.halve_every if c.halve_every else 0
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["rate"] * lesson.pace / 2**halvings
+        self.optimizer.step()
+        if c.opd and c.policy:
+            self.policy_optimizer.zero_grad()
+            losses["policy"] = backward(self.policy.loss(strengths, log_prob, kl))  # Eq. 17
+            self.policy_optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(self.averages, self.weights, 1 - c.ema)  # Eq. 10
+            if c.restore:
+                restore(self.weights, self.sources, c.restore, rng)
+        self.losses = losses
+        return True
+
+    def distil(self, lesson: Lesson, strength: Tensor, rng: Generator) -> Tensor:
+        """Eq. 13 on one view. Backpropagates that view's share of Eq. 15."""
+        c = self.config
+        if self.stabiliser:
+            student, teacher = self.stabiliser.view(self, lesson, strength, rng)
+        else:
+            view, _ = augment(lesson.x, strength, self.scale, rng)
+            student, teacher = (run(m, view, self.bf16) for m in (self.student, self.teacher))
+        kl = reverse_kl(student, teacher, c.temperature)
+        backward(c.opd_weight / c.views * kl)
+        return kl.detach()
+
+    def expert_distance(self) -> Tensor:
+        """Plain MoASE's penalty: the summed distances between student and teacher experts."""
+        pairs = zip(self.experts(), self.experts(self.teacher), strict=True)
+        return torch.stack([torch.dist(*pair) for pair in pairs]).sum()
+
+    # The rest of the class is bookkeeping.
+
+    def experts(self, model: nn.Module | None = None) -> list[nn.Parameter]:
+        adapters = find_adapters(self.student if model is None else model)
+        return [p for adapter in adapters for p in (adapter.first, adapter.second)]
+
+    @property
+    def adapters(self) -> list[MoASE]:
+        return find_adapters(self.teacher)
+
+    @property
+    def estimates(self) -> dict[str, float]:
+        """How shifted and how skewed the stabiliser takes the latest images to be, 0 to 1."""
+        return self.stabiliser.estimates() if self.stabiliser else {}
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        """The teacher's prediction. Changes nothing."""
+        return self.predictor()(checked(x))
+
+    def predictor(self) -> nn.Module:
+        correction = self.stabiliser.correction() if self.stabiliser else nn.Identity()
+        return Predictor(self.teacher, self.bf16, correction)
+
+    @torch.inference_mode(False)
+    def export(self) -> nn.Module:
+        """A frozen copy that gives `predict`'s logits, and that `torch.export` accepts."""
+        return copy.deepcopy(self.predictor()).eval()
+
+    @torch.inference_mode(False)
+    def reset(self) -> None:
+        self.weights, self.averages = (
+            [cast(Tensor, model.get_parameter(name)) for name in self.rates]
+            for model in (self.student, self.teacher)
+        )
+        copy_all(self.weights + self.averages, self.sources * 2)
+        if self.config.tie_break:
+            rng = Generator().manual_seed(self.config.seed)
+            for adapter in find_adapters(self.student):
+                noise = torch.randn(adapter.second.shape, generator=rng)
+                copy_all([adapter.second], [self.config.tie_break * noise])
+        self.policy.load_state_dict(self.first_policy)
+        rates = dict(zip(self.weights, self.rates.values(), strict=True))
+        groups = [
+            {"params": [p for p in rates if rates[p] == rate], "rate": rate}
+            for rate in sorted(set(rates.values()), key=lambda rate: rate or math.inf)
+        ]
+        self.optimizer = torch.optim.Adam(groups or [{"params": []}], betas=BETAS, fused=True)
+        self.policy_optimizer = torch.optim.Adam(self.policy.parameters(), Policy.LR, fused=True)
+        self.steps, self.losses = 0, cast(dict[str, Tensor], {})
+        if self.stabiliser:
+            self.stabiliser.load({}, self.scale.device)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # dropout and batch statistics stay off, whatever is asked
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state = {"format": 2, "steps": self.steps, "policy": self.policy.state_dict()}
+        state["weights"] = [p.detach() for p in self.weights + self.averages]
+        state["optimizer"] = self.optimizer.state_dict()
+        state["policy_optimizer"] = self.policy_optimizer.state_dict()
+        return copy.deepcopy(state | (self.stabiliser.state() if self.stabiliser else {}))
+
+    @torch.inference_mode(False)
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        state, weights = copy.deepcopy(state), self.weights + self.averages
+        if "format" not in state and len(state["weights"]) < len(weights):
+            trained = [p.requires_grad for p in self.weights]  # format 1 has no frozen norms
+            weights = [p for p, kept in zip(weights, trained * 2, strict=True) if kept]
+        copy_all(weights, state["weights"])
+        self.policy.load_state_dict(state["policy"])
+        for name in ("optimizer", "policy_optimizer"):  # their moments; the rates are the config's
+            optimizer = getattr(self, name)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]["state"]})
+        self.steps = state["steps"]
+        if self.stabiliser:
+            self.stabiliser.load(state, self.scale.device)
+
+    def state_dict(self, **from_parent: Any) -> dict[str, Any]:  # type: ignore[override]
+        """A copy of all that adaptation changes. Load it over the same model and config."""
+        return super().state_dict(**from_parent) if from_parent else self.get_extra_state()
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:  # type: ignore[override]
+        self.set_extra_state(state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to` and `cuda`: all state changes device. Only `precision` decides dtypes."""
+        state, device = self.get_extra_state(), fn(self.scale).device
+        super()._apply(lambda tensor: tensor.to(device), recurse)
+        self.scale, self.sources = self.scale.to(device), [t.to(device) for t in self.sources]
+        self.reset()
+        self.set_extra_state(state)
+        return self
 
 
-def balance(logits: Tensor, recent: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """Logits less the class bias that `recent` (n, C) shows, and how even its classes look."""
-    weights, one = recency(recent), logits.new_ones(())
-    if len(recent) == 0:
-        return logits, one
-    if logits.ndim == 4:  # `recent` holds class shares; pixels are never an even mix, so go partway
-        return logits - 0.4 * (weights @ recent + 0.01).log()[:, None, None], 0.4 * one
-    even, shifted = evidence(recent, limit)
-    z, recent = (t - t.mean(1, keepdim=True) for t in (logits, recent))
-    variance = weights @ (recent - (mean := weights @ recent)).square() + 1e-12
-    return logits + even * shifted * ((z - mean) * (variance / variance.mean()) ** -0.25 - z), even
+# Plumbing
+
+kernels: Callable[[], Any] = nullcontext  # the context in which models run
+
+
+class Predictor(nn.Module):
+    """A model's logits in fp32, after a `correction`."""
+
+    def __init__(self, model: nn.Module, bf16: bool, correction: nn.Module) -> None:
+        super().__init__()
+        self.model, self.bf16, self.correction = model, bf16, correction
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.correction(run(self.model, x, self.bf16))
+
+
+def check_fields(config: Any) -> None:
+    for field in fields(config):
+        name, kind, value = field.name, cast(type, field.type), getattr(config, field.name)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
+        if kind in (bool, int, float) and not (isinstance(value, kind | int) and value >= 0):
+            raise ValueError(f"{name} must be a non-negative {kind.__name__}, not {value!r}")
+
+
+def checked(x: Tensor) -> Tensor:
+    """An fp32 copy of a batch of images."""
+    if x.ndim != 4 or not x.is_floating_point():
+        raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
+    return x.detach().to(torch.float32, copy=True)
+
+
+def own_copy(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    model = copy.deepcopy(model).float().requires_grad_(False)
+    for weight in model.parameters():
+        weight.data = weight.data.contiguous()
+    return model
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, list[nn.LayerNorm]]:
     """Transformer blocks and their norms, by structure: members of a stack with two LayerNorms."""
+    if any(isinstance(m, nn.MultiheadAttention) and not m.batch_first for m in model.modules()):
+        raise ValueError("the model's tokens must be batch-first, but its attention's are not")
     stacks = [m for m in model.modules() if isinstance(m, nn.Sequential | nn.ModuleList)]
     norms = {b: [m for m in b.children() if isinstance(m, nn.LayerNorm)] for s in stacks for b in s}
-    if blocks := {block: pair for block, pair in norms.items() if len(pair) == 2}:
-        return blocks
-    raise ValueError(f"{type(model).__name__} has no transformer blocks with two LayerNorms each")
+    blocks = {block: pair for block, pair in norms.items() if len(pair) == 2}
+    if not blocks:
+        raise ValueError(f"{type(model).__name__} has no transformer blocks with two LayerNorms")
+    # A whole ViT in a Sequential can pass for a block, but it holds others.
+    return {b: pair for b, pair in blocks.items() if sum(m in blocks for m in b.modules()) == 1}
+
+
+def find_adapters(model: nn.Module) -> list[MoASE]:
+    return [m for m in model.modules() if isinstance(m, MoASE)]
+
+
+def add_adapters(model: nn.Module, c: Config, device: torch.device) -> dict[str, float]:
+    """Give each block its adapter. Returns the rate of each weight that a state holds, by name."""
+    rates = dict.fromkeys(model.parameters(), c.backbone_lr) if c.backbone_lr else {}
+    blocks = find_blocks(model) if c.moe or c.norm_lr or c.backbone_lr else {}
+    for norms in blocks.values():
+        rates |= {p: c.norm_lr for norm in norms for p in norm.parameters()}
+    for block, norms in blocks.items() if c.moe else ():
+        block.moase = adapter = MoASE(norms[1].normalized_shape[-1], c).to(device)
+        norms[1].register_forward_pre_hook(adapter.read, with_kwargs=True)
+        block.register_forward_hook(adapter.write)
+        rates |= dict.fromkeys(adapter.requires_grad_(False).parameters(), c.lr)
+    if blocks and use_bf16(c.precision, device):
+        next(iter(blocks)).register_forward_pre_hook(cast_stream, with_kwargs=True)
+    names = {weight: name for name, weight in model.named_parameters()}
+    return {names[p.requires_grad_(rate > 0)]: rate for p, rate in rates.items()}
+
+
+def edit_tokens(edit: Callable[[Tensor], Tensor], block: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A block's arguments with its first edited, whether that came by position or by name."""
+    if args:
+        return (edit(args[0]), *args[1:]), kwargs
+    name = next(iter(inspect.signature(block.forward).parameters))
+    return args, kwargs | {name: edit(kwargs[name])}
+
+
+def cast_stream(block: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Hook: keep the residual stream in bf16, which fp32 position embeddings would undo."""
+    return edit_tokens(lambda tokens: tokens.bfloat16(), block, args, kwargs)
 
 
 def use_bf16(precision: str, device: torch.device) -> bool:
     if precision != "auto":
         return precision == "bf16"
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.cuda.get_device_capability(device) >= (8, 0)  # Ampere
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def cast_frozen(model: nn.Module) -> None:
     """Store frozen matrices in bf16, so that autocast need not convert them on every pass."""
-    for weight in model.parameters():
-        if weight.ndim > 1 and not weight.requires_grad:
-            weight.data = weight.data.bfloat16()
-
-
-def cast_stream(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Hook: keep the residual stream in bf16, which fp32 position embeddings would undo."""
-    return inputs[0].bfloat16(), *inputs[1:]
-
-
-class CpuKernels(TorchFunctionMode):
-    """Faster routes on a CPU to the same results; the method works without them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, 3x as fast
-            query, key, value = args
-            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
-            if plain and value.is_cpu and value.dtype == torch.bfloat16 and query.shape[-2] < 1024:
-                scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-                return (query * scale @ key.mT).softmax(-1) @ value
-        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
-            x, weight, bias = args  # in fp32, a convolution reaches oneDNN: 2x MKL's speed on AMD
-            if x.is_cpu and x.ndim == 3 and x.numel() > 2**17:
-                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
-                return y.permute(0, 2, 3, 1).flatten(1, 2)
-        return func(*args, **kwargs)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
+            layer.weight.data = layer.weight.data.bfloat16()
 
 
 def run(model: nn.Module, x: Tensor, bf16: bool) -> Tensor:
-    """The fp32 logits of a plain or a Hugging Face model."""
+    """A model's logits, in fp32."""
     autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
-    with autocast, CpuKernels() if x.is_cpu else nullcontext():
-        output = model(x.float())
-    return getattr(output, "logits", output).float()
+    with autocast, kernels() if x.is_cpu else nullcontext():
+        return logits_of(model, model(x.float())).float()
+
+
+def logits_of(model: nn.Module, output: Any) -> Tensor:
+    """Of several outputs: the one named so, or else the first as wide as the last linear layer."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", [*output.values()])
+    if isinstance(output := getattr(output, "logits", output), Tensor):
+        return output
+    width = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)][-1:]
+    return max((t for t in output if isinstance(t, Tensor)), key=lambda t: [*t.shape[1:2]] == width)
 
 
 def pixel_scale(model: nn.Module, mean: Any, std: Any) -> Tensor:
@@ -396,158 +650,285 @@ def pixel_scale(model: nn.Module, mean: Any, std: Any) -> Tensor:
     return scale.float().view(2, -1, 1, 1)
 
 
+def backward(loss: Tensor) -> Tensor:
+    loss.backward()
+    return loss.detach()
+
+
 def all_finite(tensors: list[Any]) -> Tensor:
     return torch.stack(torch._foreach_norm([t for t in tensors if t is not None])).sum().isfinite()
 
 
 @torch.no_grad()
-def copy_all(weights: list[Tensor], values: list[Tensor]) -> None:
+def copy_all(weights: list[Any], values: list[Tensor]) -> None:
     if [w.shape for w in weights] != [v.shape for v in values]:
         raise ValueError("this state was saved from another model or config")
     for weight, value in zip(weights, values, strict=True):
         weight.copy_(value)
 
 
-class MoASEPP(nn.Module):
-    """Adapts a copy of `model`, which maps images (B, C, H, W) to logits (B, K) or (B, K, h, w)."""
+# Not in the paper: the stable recipe and faster CPU kernels. All that follows can be deleted.
 
-    PARTS = ("policy", "optimizer", "policy_optimizer")  # these have a state_dict of their own
+PROBE_EVERY = 5  # one image in this many is also shown scrambled
+TILES = 3  # along each side of a scrambled image
+LEAK = 0.25  # the share of an image's class that survives scrambling
+SHARE_RANGE = 0.8, 1.3  # the bias, in probe means, lies within these multiples of `shift`
+EVEN = 0.01  # the unevenness, as a share of `skew_limit`, that sampling alone can give
+UNEVEN = 0.1
+RUN = 6  # images; the reach of the prior that follows runs of one class
+RUNS = 0.01, 0.1  # the agreement of neighbours at which that prior starts, and is full
+EM_ROUNDS, EM_SHARPEN = 3, 2.0
+FLOOR, RUN_FLOOR = 0.03, 0.3  # no class's prior falls below this part of an even share
+SPREAD_POWER = -0.25  # evens out the classes' spreads, halfway
+WARM_UP = 32  # images, until which the correction is only partial
+GROUP = 16  # smaller batches are predicted at once, and learned from together
+FULL_BATCH = 32  # fewer predictions take a smaller step
 
-    @torch.inference_mode(False)
-    def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
+
+def scramble(x: Tensor, rng: torch.Generator) -> Tensor:
+    """Probes: images upside down with their tiles shuffled. They keep the look and lose the class."""
+    height, width = (side // TILES for side in x.shape[2:])
+    probes, order = x.flip(2), torch.randperm(TILES**2, generator=rng, device=x.device)
+    area = probes[..., : TILES * height, : TILES * width]
+    tiles = area.unflatten(3, (TILES, width)).unflatten(2, (TILES, height)).transpose(3, 4)
+    tiles.copy_(tiles.flatten(2, 3)[:, :, order].view(tiles.shape))
+    return probes
+
+
+def recency(rows: Tensor) -> Tensor:
+    """Weights that rise linearly towards the newest row and sum to 1."""
+    weights = torch.arange(1, len(rows) + 1, device=rows.device)
+    return weights / weights.sum()
+
+
+def ramp(value: Tensor, start: float, end: float) -> Tensor:
+    return ((value - start) / (end - start)).clamp(0, 1)
+
+
+def agreement(logits: Tensor, pairs: Tensor) -> Tensor:
+    """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as one image does."""
+    p = logits.softmax(1) - 1 / logits.shape[1]
+    return recency(p) @ (p * (pairs @ p)).sum(1) / (recency(p) @ p.square().sum(1) + 1e-9)
+
+
+def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> dict[str, Tensor]:
+    """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
+
+    Both move the mean logits, but a probe shows only the shift's bias. What that leaves
+    unexplained is the stream's own mix of classes, whose log is added back as a prior.
+    """
+    (count, classes), weights = logits.shape, recency(logits)
+    mean = weights @ logits
+    variance = weights @ (logits - mean).square() + 1e-9
+    apart = (torch.arange(count, device=mean.device)[:, None] - torch.arange(count, device=mean.device)).abs()
+    everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
+    shift = skew = runs = mean.new_zeros(())
+    bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + 1e-9)).relu()
+    if len(probes):
+        shift = (weights @ entropy(logits) / (recency(probes) @ entropy(probes) + 1e-9)).clamp(max=1)
+        look = recency(probes) @ probes - LEAK * mean
+        share = (mean @ look / (look @ look + 1e-9)).clamp(*(1.2 * shift * r for r in SHARE_RANGE))
+        crowding = agreement(logits - share * look, everyone)
+        runs = agreement(logits - share * look, near) - crowding
+        skew = ramp(crowding + runs / 2 + agreement(logits - mean, everyone) / 2, EVEN, UNEVEN)
+        runs = ramp(runs, *RUNS)
+        bias = bias.lerp(share * look, skew)
+    trust = min(count / WARM_UP, 1)
+    scale = (variance / variance.mean()) ** (SPREAD_POWER * trust * (1 - skew))
+    logits, prior = (logits - trust * bias) * scale, torch.zeros_like(logits)
+    for _ in range(EM_ROUNDS):  # Saerens et al., 2002
+        p = (EM_SHARPEN * (logits + prior)).softmax(1)
+        mix = trust * skew * (weights @ p + FLOOR / classes).log()
+        prior = mix + trust * runs * (near @ p + RUN_FLOOR / classes).log()
+    return {"scale": scale, "bias": trust * bias, "mix": mix, "prior": prior, "shift": shift, "skew": skew}
+
+
+class Affine(nn.Module):
+    """A correction: centred logits times `scale`, plus `offset`. A scale of 0 leaves a class be."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, scale: Tensor, offset: Tensor) -> None:
         super().__init__()
-        self.config = c = replace(config or Config(), **overrides)
-        self.student = copy.deepcopy(model).float()
-        blocks, device = find_blocks(self.student), next(model.parameters()).device
-        rates: dict[Tensor, float] = dict.fromkeys(self.student.parameters(), c.backbone_lr)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(c.seed)
-            self.policy = Policy().to(device)
-            for block, norms in blocks.items():
-                rates |= {p: c.norm_lr for norm in norms for p in norm.parameters()}
-                if c.moe:
-                    block.moase = adapter = MoASE(norms[1].normalized_shape[-1], c).to(device)
-                    norms[1].register_forward_pre_hook(adapter.read)
-                    block.register_forward_hook(adapter.write)
-                    rates |= dict.fromkeys(adapter.parameters(), c.lr)
-        self.weights = [p for p in rates if p.requires_grad_(rates[p] > 0).requires_grad]
-        if not self.weights:
-            raise ValueError("nothing would learn: lr, norm_lr or backbone_lr must be above 0")
-        self.sources, self.rates = [p.detach().clone() for p in self.weights], rates
-        self.scale = pixel_scale(model, c.mean, c.std).to(device)
-        self.bf16 = use_bf16(c.precision, device)
-        if self.bf16:
-            cast_frozen(self.student)
-            next(iter(blocks)).register_forward_pre_hook(cast_stream)
-        frozen = {id(p): p for p in rates if not p.requires_grad}  # the teacher shares these
-        self.teacher = copy.deepcopy(self.student, frozen).requires_grad_(False)
-        pairs = zip(self.student.parameters(), self.teacher.parameters(), strict=True)
-        self.twin: dict[Tensor, Tensor] = dict(pairs)
-        self.averages = [self.twin[p] for p in self.weights]
-        self.adapters = [m for m in self.teacher.modules() if isinstance(m, MoASE)]
-        self.first_policy = copy.deepcopy(self.policy.state_dict())
-        for network in (self.student, self.teacher) if c.compile else ():
-            network.compile()
-        self.eval().reset()
+        self.register_buffer("scale", scale)
+        self.register_buffer("offset", offset)
 
-    @torch.inference_mode(False)
-    def reset(self) -> None:
-        copy_all(self.weights + self.averages, self.sources * 2)
-        rng = Generator().manual_seed(self.config.seed)
-        for weight in self.experts()[1::2] if self.config.tie_break else []:
-            copy_all([weight], [self.config.tie_break * torch.randn(weight.shape, generator=rng)])
-        self.policy.load_state_dict(self.first_policy)
-        rate, rates = self.rates, sorted({self.rates[p] for p in self.weights})
-        groups = [{"params": [p for p in self.weights if rate[p] == r], "rate": r} for r in rates]
-        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-        self.policy_optimizer = torch.optim.Adam(self.policy.parameters(), 1e-4, fused=True)
-        self.steps, self.recent = 0, self.scale.new_zeros(0)
+    def forward(self, logits: Tensor) -> Tensor:
+        live = self.scale > 0
+        centre = (logits.clamp(min=MASKED) * live).sum(1, keepdim=True) / live.sum()
+        return torch.where(live, (logits - centre) * self.scale + self.offset + centre, logits)
 
-    def experts(self) -> list[nn.Parameter]:
-        adapters = (m for m in self.student.modules() if isinstance(m, MoASE))
-        return [p for adapter in adapters for p in (adapter.first, adapter.second)]
 
-    @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
-        """The teacher's prediction. Changes nothing."""
-        return balance(run(self.teacher, x, self.bf16), self.recent, self.config.skew_limit)[0]
+class Window:
+    """The latest logits, the correction that they call for, and the images not yet learned from."""
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def forward(self, x: Tensor) -> Tensor:
-        """The teacher's prediction from before this batch's update."""
-        if x.ndim != 4 or not x.is_floating_point():
-            raise ValueError(f"expected float images (B, C, H, W), not {x.dtype} {tuple(x.shape)}")
-        with torch.autocast(x.device.type, enabled=False):
-            self.optimizer.zero_grad()
-            logits = self.step(x.detach().to(torch.float32, copy=True)) if len(x) else None
-            return self.predict(x) if logits is None else logits
+    def __init__(self, config: Config) -> None:
+        self.config, self.seen = config, 0
+        self.memory: dict[str, Tensor] = {}
+        self.waiting: list[list[Tensor]] = []
 
-    def step(self, x: Tensor) -> Tensor | None:
-        """Section 5.3: student, policy, teacher. None, with nothing changed, if not finite."""
-        c, rng = self.config, Generator(x.device).manual_seed(hash((self.config.seed, self.steps)))
-        logits, recent = run(self.teacher, x, self.bf16), self.recent
-        if (dense := logits.ndim == 4) and c.window:  # one scene already holds many predictions
-            recent = torch.cat([recent, logits.softmax(1).mean((2, 3))])[-1 - c.window // 8 :]
-        elif c.window:
-            recent = torch.cat([recent, logits])[-max(c.window, len(x)) :]
-        balanced, evenness = balance(logits, recent, c.skew_limit)
-        target, kl = balanced / (c.sharpen or 1), []
-        if dense:  # pixels confirm each other's errors: correct twice as far, and sharpen less
-            target = (2 * balanced - logits) / (c.sharpen or 1) ** 0.5
+    def probes(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
+        return scramble(chosen, rng) if self.config.skew_limit else x[:0]
 
-        # Eq. 18, with a backward pass for each term so that only one view is in memory.
-        consistency_loss(clean := run(self.student, x, self.bf16), target).backward()
-        for weight in self.experts() if c.proximal else []:
-            (c.proximal * torch.dist(weight, self.twin[weight])).backward()
-        strengths, log_prob = self.policy(clean, c.views, rng)
-        if not c.policy:
-            strengths = torch.rand(c.views, 3, generator=rng, device=x.device)
-        for strength in strengths if c.opd else []:
-            view, theta = augment(x, strength, self.scale, rng)
-            anchor = warp(target, theta) if c.sharpen else run(self.teacher, view, self.bf16)
-            kl.append(reverse_kl(run(self.student, view, self.bf16), anchor, c.temperature))
-            (c.opd_weight / c.views * kl[-1]).backward()  # Eq. 15
+    def observe(self, logits: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
+        """Take in a batch's logits and its probes'. Returns them corrected, and their log priors."""
+        memory, size = self.memory, max(self.config.window, len(logits))
+        if "live" not in memory:
+            memory["live"] = (logits > MASKED).any(0).nonzero()[:, 0]
+        live = memory["live"]
+        for key, rows, count in (("recent", logits, size), ("probes", probes, size // PROBE_EVERY)):
+            rows = rows[:, live].clamp(min=MASKED)
+            rows = rows - rows.mean(1, keepdim=True)
+            memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
+        found = estimate(memory["recent"], memory["probes"], self.config.skew_limit)
+        own = torch.stack([found["scale"], -found["bias"] * found["scale"], found["mix"]])
+        own = torch.cat([own, found["prior"][-len(logits) :]])
+        wide = own.new_zeros(len(own), logits.shape[1]).index_copy(1, live, own)
+        (scale, offset, mix), prior = wide[:3], wide[3:]
+        memory |= {"scale": scale.clone(), "offset": offset + mix, "shift": found["shift"], "skew": found["skew"]}
+        self.seen += len(logits)
+        return Affine(scale, offset + prior)(logits), prior
 
-        finite = all_finite([logits, *kl, *(p.grad for p in self.weights)])
-        usable, even = torch.stack([finite, evenness]).tolist()  # the step's one host sync
-        if not usable:
-            return None
-        size = min(logits[:, 0].numel() / 32, 1) if c.pull else 1
-        halvings = self.steps // c.halve_every if c.halve_every else 0
-        pace = even * size**0.5 * 0.5**halvings
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["rate"] * pace
-        self.optimizer.step()
-        if c.opd and c.policy:
-            self.policy_optimizer.zero_grad()
-            self.policy.loss(strengths, log_prob, torch.stack(kl).detach()).backward()
-            self.policy_optimizer.step()
-        with torch.no_grad():
-            torch._foreach_lerp_(self.averages, self.weights, 1 - c.ema)  # Eq. 10
-            if c.restore:
-                restore(self.weights, self.sources, c.restore, rng)
-            if c.pull:  # the exponent quickens it on a skewed stream
-                torch._foreach_lerp_(
-                    self.weights, self.sources, size * c.pull ** (0.4 + 0.6 * even)
-                )
-        self.steps, self.recent = self.steps + 1, recent
-        return balanced if self.steps > 1 else logits  # the first prediction is the source's
+    def correction(self) -> nn.Module:
+        memory = self.memory
+        return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
 
-    def train(self, mode: bool = True) -> "MoASEPP":
-        return super().train(False)  # dropout and batch statistics stay off, whatever is asked
+    def estimates(self) -> dict[str, float]:
+        return {key: float(self.memory[key]) for key in ("shift", "skew") if key in self.memory}
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        """A copy of all that adaptation changes. Load it over the same model and config."""
-        state = {"steps": self.steps, "recent": self.recent}
-        state |= {name: getattr(self, name).state_dict() for name in self.PARTS}
-        return copy.deepcopy(
-            state | {"weights": [p.detach() for p in self.weights + self.averages]}
-        )
+    def gather(self, *columns: Tensor) -> list[Tensor]:
+        """Images and their targets, once GROUP of them have come; until then, nothing."""
+        self.waiting = [w for w in self.waiting if w[0].shape[1:] == columns[0].shape[1:]]
+        self.waiting.append([*columns])
+        if sum(len(w[0]) for w in self.waiting) < GROUP:
+            return []
+        batches, self.waiting = self.waiting, []
+        return [torch.cat(column) for column in zip(*batches, strict=True)]
 
-    @torch.inference_mode(False)
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        copy_all(self.weights + self.averages, state["weights"])
-        for name in self.PARTS:
-            getattr(self, name).load_state_dict(copy.deepcopy(state[name]))
-        self.steps, self.recent = state["steps"], state["recent"].to(self.scale.device, copy=True)
+    def state(self) -> dict[str, Any]:
+        return {"seen": self.seen, "memory": self.memory, "waiting": self.waiting}
+
+    def load(self, state: dict[str, Any], device: torch.device) -> None:
+        self.seen = state.get("seen", 0)
+        self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
+        self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
+
+
+LEADING = 2  # tokens that a view always keeps, since heads read them: class and distillation
+# Segmentation. Pixels are never an even mix of classes, and they confirm each other's errors.
+SCENE = 8  # a scene counts as this many images of the window
+SCENE_CORRECTION, SCENE_FLOOR = 0.4, 0.01  # logits lose 0.4 log(their class's share + 0.01)
+SCENE_PACE, SCENE_PULL = 0.4, 4  # times the rates, and times `pull`
+
+
+class Stabiliser(Window):
+    """Corrects the teacher's logits, and has the student learn them, sharpened, on a masked view."""
+
+    def __init__(self, student: nn.Module, config: Config) -> None:
+        super().__init__(config)
+        self.rng: Generator | None = None  # set while a view is being masked
+        self.drops: bool | None = None  # whether the model runs on fewer tokens; else they are 0
+        self.learns = any(p.requires_grad for p in student.parameters())
+        if self.learns:
+            next(iter(find_blocks(student))).register_forward_pre_hook(self.hook, with_kwargs=True)
+
+    def adapt(self, tta: MoASEPP, x: Tensor, rng: Generator) -> tuple[Tensor, bool]:
+        """The prediction, and whether the batch was usable."""
+        c, scenes = self.config, "shares" in self.memory
+        both = run(tta.teacher, x if scenes else torch.cat([x, self.probes(x, rng)]), tta.bf16)
+        raw, probes = both[: len(x)], both[len(x) :]
+        if not (len(x) and both.amax(1).isfinite().all()):
+            return self.correction()(raw), False
+        lesson, pull, sharpen = None, c.pull, c.sharpen or 1
+        if raw.ndim == 4:
+            logits, pull = self.observe_scenes(raw), min(SCENE_PULL * pull, 1)
+            lesson = Lesson(x, (2 * logits - raw) / math.sqrt(sharpen), pace=SCENE_PACE)
+        else:
+            logits, prior = self.observe(raw, probes)
+            if self.learns and (group := self.gather(x, logits / sharpen, prior)):
+                size = min(len(group[0]) / FULL_BATCH, 1)
+                lesson, pull = Lesson(*group, pace=math.sqrt(size)), size * pull
+        if self.learns and lesson and tta.step(lesson, rng):
+            with torch.no_grad():
+                torch._foreach_lerp_(tta.weights, tta.sources, pull)
+        return logits if tta.steps else raw, True  # the first prediction is the source's
+
+    def observe_scenes(self, logits: Tensor) -> Tensor:
+        memory, shares = self.memory, logits.softmax(1).mean((2, 3))
+        shares = torch.cat([memory.get("shares", shares[:0]), shares])
+        memory["shares"] = shares = shares[-1 - self.config.window // SCENE :]
+        offset = -SCENE_CORRECTION * (recency(shares) @ shares + SCENE_FLOOR).log()[:, None, None]
+        memory |= {"scale": torch.ones_like(offset), "offset": offset}
+        return logits + offset
+
+    def view(self, tta: MoASEPP, lesson: Lesson, strength: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+        """The student's logits on a masked view, and their target."""
+        x, target = lesson.x, lesson.target
+        if self.config.policy:
+            x, theta = augment(x, strength, tta.scale, rng)
+            target = warp(target, theta)
+        if self.drops is None:
+            self.drops = target.ndim == 2 and has_class_token(tta.student)
+            try:  # rotary and relative positions need every token
+                self.masked(tta, x[:1], Generator(x.device))
+            except (RuntimeError, AssertionError, ValueError):
+                self.drops = False
+        return self.masked(tta, x, rng) + lesson.prior, target
+
+    def masked(self, tta: MoASEPP, x: Tensor, rng: Generator) -> Tensor:
+        self.rng = rng
+        try:
+            return run(tta.student, x, tta.bf16)
+        finally:
+            self.rng = None
+
+    def hook(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        return None if self.rng is None else edit_tokens(self.mask, block, args, kwargs)
+
+    def mask(self, tokens: Tensor) -> Tensor:
+        """Lose a random share of each image's tokens."""
+        draws = torch.rand(tokens.shape[:-1], generator=self.rng, device=tokens.device)
+        draws.flatten(1)[:, :LEADING] = 1
+        if not self.drops:
+            return tokens * (draws >= self.config.mask)[..., None]
+        kept = draws.argsort(dim=1, descending=True, stable=True)
+        return tokens.take_along_dim(kept[:, : math.ceil((1 - self.config.mask) * kept.shape[1]), None], 1)
+
+
+def has_class_token(model: nn.Module) -> bool:
+    names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
+    return bool(names & {"cls_token", "class_token", "class_embedding"})
+
+
+class Correction(MoASEPP):
+    """The stabiliser's correction alone, on any classifier: a baseline that learns nothing."""
+
+    def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
+        super().__init__(model, config, **overrides | {"moe": False, "norm_lr": 0, "backbone_lr": 0})
+
+
+class CpuKernels(TorchFunctionMode):
+    """Faster routes on a CPU to the same results."""
+
+    MAX_TOKENS = 1024  # beyond this, attention maps take too much memory
+    MIN_SIZE = 2**17  # of a linear layer's input
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and len(args) == 3:  # in bf16, plain is faster
+            query, key, value = args
+            plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
+            if plain and value.dtype == torch.bfloat16 and query.shape[-2] < self.MAX_TOKENS:
+                scale = kwargs.get("scale") or 1 / math.sqrt(query.shape[-1])
+                return (query * scale @ key.mT).softmax(-1) @ value
+        elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
+            x, weight, bias = args  # in fp32, a convolution reaches oneDNN, which beats MKL on AMD
+            if x.ndim == 3 and x.numel() > self.MIN_SIZE:
+                y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
+                return y.permute(0, 2, 3, 1).flatten(1, 2)
+        return func(*args, **kwargs)
+
+
+kernels = CpuKernels
