@@ -1,19 +1,26 @@
-"""The two methods against their equations, each computed again the slow and literal way."""
+"""The two methods against their equations, each computed again the slow and literal way.
 
+It needs only the two method files beside it, with timm, pytest and hypothesis.
+"""
+
+import ast
 import copy
+import functools
 import math
-import shutil
 import statistics
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from timm.models.deit import VisionTransformerDistilled
+from timm.models.vision_transformer import VisionTransformer
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
 
@@ -21,8 +28,9 @@ import d_align
 import moase_pp
 from d_align import CorA, DAlign
 from moase_pp import MoASEPP
-from tests.helpers import images, same, vit
 
+settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
 seeds = st.integers(0, 10_000)
 
 
@@ -34,8 +42,54 @@ def randn(*shape, seed=0):
     return torch.randn(shape, generator=rng(seed))
 
 
+def images(count, seed=0, size=(16, 16)):
+    return randn(count, 3, *size, seed=seed)
+
+
+def vit(distilled=False, depth=2, **options):
+    """Five classes from 16 px images. Large weights make its predictions depend on the image."""
+    torch.manual_seed(0)
+    kind = VisionTransformerDistilled if distilled else VisionTransformer
+    model = kind(16, 4, num_classes=5, embed_dim=16, depth=depth, num_heads=2, **options)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.3)
+    return model.eval()
+
+
+def shapes(count, seed):
+    """Bars in five places, in 16 px of noise."""
+    generator = rng(seed)
+    labels = torch.randint(5, (count,), generator=generator)
+    bars = (torch.arange(16) // 3 == labels[:, None])[:, None, :, None]
+    return 0.7 * torch.rand(count, 3, 16, 16, generator=generator) + 0.3 * bars, labels
+
+
+def fogged(x, density):
+    return x.lerp(torch.tensor([0.9, 0.6, 0.3])[:, None, None], density)
+
+
+@functools.cache
+def trained_vit():
+    model = vit()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for seed in range(100):
+        x, y = shapes(32, seed)
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return model
+
+
 def entropy(row):
     return -sum(p * math.log(p) for p in row.double().softmax(0).tolist())
+
+
+def assert_first_adam_step(new, old, gradient, rate):
+    """It is the rate, against the gradient's sign."""
+    steep = gradient.abs() > 1e-5
+    assert_close((old - new)[steep], rate * gradient.sign()[steep], atol=rate / 50, rtol=0)
 
 
 # MoASE++
@@ -70,13 +124,14 @@ def literal_adapter(adapter, features):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    "fields",
     [{}, {"score": "mean"}, {"sdd": "channel"}, {"sdd": "off"}, {"dar": False}, {"asg": False},
      {"rank": (1, 2, 9, 3)}, {"experts": 8}, {"top_experts": 0}, {"top_experts": 3}],
 )  # fmt: skip
 @given(seed=seeds, tokens=st.integers(2, 23))
-def test_adapter_is_eq_2_to_9(settings, seed, tokens):
-    adapter = moase_pp.MoASE(7, moase_pp.Config(**{"rank": 3} | settings)).requires_grad_(False)
+def test_adapter_is_eq_2_to_9(fields, seed, tokens):
+    config = moase_pp.Config(**{"rank": 3, "asg": True} | fields)
+    adapter = moase_pp.MoASE(7, config).requires_grad_(False)
     for i, weight in enumerate(adapter.parameters()):
         weight.copy_(randn(*weight.shape, seed=seed + i + 1))
     features = randn(2, tokens, 7, seed=seed)
@@ -174,33 +229,52 @@ def test_restoration_rate(size, repeats):
     assert 1 - torch.cat(weights).mean() == pytest.approx(0.05, rel=0.06)
 
 
-def test_paper_step_is_eq_18_then_eq_10():
-    config = moase_pp.Config.paper("cifar10")
-    tta, x = MoASEPP(vit(), config, precision="fp32", tie_break=0.05, restore=0, ema=0.7), images(4)
-    student, teacher, generator = *copy.deepcopy((tta.student, tta.teacher)), rng(hash((1, 0)))
-    expected = teacher(x)
-    loss = -(expected.softmax(1) * student(x).log_softmax(1)).sum(1).mean()
-    for strength in tta.policy(student(x), 2, generator)[0]:
+def test_paper_step_is_section_5_3():
+    config = moase_pp.Config.paper("cifar100")
+    changes = {"tie_break": 0.05, "restore": 0, "ema": 0.7, "views": 2}
+    tta, x = MoASEPP(vit(), config, precision="fp32", **changes), images(4)
+    student, teacher, policy = copy.deepcopy((tta.student, tta.teacher, tta.policy))
+    expected, generator, kl = teacher(x), rng(hash((1, 0))), []
+    consistency = -(expected.softmax(1) * student(x).log_softmax(1)).sum(1).mean()  # Eq. 14
+    strengths, log_prob = policy(student(x), 2, generator)
+    for strength in strengths:
         view = moase_pp.augment(x, strength, tta.scale, generator)[0]
-        p, q = student(view).softmax(1), teacher(view).softmax(1)
-        loss += 0.5 / 2 * (p * (p / q).log()).sum(1).mean()
-    loss.backward()
+        p, q = (student(view) / 2.5).softmax(1), (teacher(view) / 2.5).softmax(1)  # Eq. 11, 12
+        kl.append(2.5**2 * (p * (p / q).log()).sum(1).mean())  # Eq. 13
+    da_opd = 0.1 * sum(kl) / 2  # Eq. 15
+    objective = policy.loss(strengths, log_prob, torch.stack(kl).detach())
+    (consistency + da_opd + objective).backward()  # Eq. 18, and Eq. 17 for the policy
+
     assert_close(tta(x), expected)
-    for ours, literal in zip(tta.student.parameters(), student.parameters(), strict=True):
-        assert_close(ours.grad, literal.grad, atol=1e-6, rtol=1e-3)
-        steep = literal.grad.abs() > 1e-5  # Adam's first step is lr against the gradient's sign
-        assert_close((literal - ours)[steep], 1e-4 * literal.grad.sign()[steep], atol=2e-6, rtol=0)
-    for new, old, learner in zip(
-        *(m.parameters() for m in (tta.teacher, teacher, tta.student)), strict=True
-    ):
-        assert_close(new, 0.7 * old + 0.3 * learner)
+    assert_close(tta.losses, {"cons": consistency, "da_opd": da_opd, "policy": objective})
+    assert not any(loss.requires_grad for loss in tta.losses.values())
+    for new, old in ((tta.student, student), (tta.policy, policy)):
+        for ours, literal in zip(new.parameters(), old.parameters(), strict=True):
+            assert_close(ours.grad, literal.grad, atol=1e-6, rtol=1e-3)
+            assert_first_adam_step(ours, literal, literal.grad, 1e-4)
+    trios = zip(*(m.parameters() for m in (tta.teacher, teacher, tta.student)), strict=True)
+    for new, old, learner in trios:
+        assert_close(new, 0.7 * old + 0.3 * learner)  # Eq. 10
 
 
-@pytest.mark.parametrize(
-    "config", [moase_pp.Config(skew_limit=0), moase_pp.Config.paper("cifar100")]
-)
-def test_gradients_reach_experts_dar_asg_and_policy(config):
-    tta = MoASEPP(vit(), config, precision="fp32")
+def test_paper_step_restores_a_share_of_the_student():
+    model, config = vit(), moase_pp.Config.paper("cifar10")
+    tta = MoASEPP(model, config, precision="fp32", tie_break=0.05, restore=0.3)
+    tta(images(4))
+    restored = tta.student.blocks[0].mlp.fc1.weight == model.blocks[0].mlp.fc1.weight
+    assert restored.float().mean() == pytest.approx(0.3, abs=0.05)
+
+
+def test_plain_moase_has_a_proximal_term_in_place_of_da_opd():
+    tta = MoASEPP(vit(), moase_pp.Config.moase("cifar10"), tie_break=0.05)
+    noise = [block.moase.second.detach().norm() for block in tta.student.blocks]
+    tta(images(4))
+    assert tta.losses.keys() == {"cons", "proximal"}
+    assert_close(tta.losses["proximal"], 0.5 * sum(noise))
+
+
+def test_gradients_reach_experts_dar_asg_and_policy():
+    tta = MoASEPP(vit(), moase_pp.Config.paper("cifar100"), precision="fp32")
     for seed in range(3):
         tta(images(8, seed))
     for weight in (*tta.student.blocks[0].moase.parameters(), *tta.policy.parameters()):
@@ -226,7 +300,7 @@ def test_segmentation_rate_halves_on_schedule():
 
 
 @pytest.mark.parametrize("kind", [{}, {"reg_tokens": 2}, {"qk_norm": True}, {"distilled": True}])
-def test_saliency_masking_and_head_follow_section_3_2(kind):
+def test_saliency_and_masking_follow_section_3_2(kind):
     model, x = vit(**kind), images(3)
     seen = d_align.Network(copy.deepcopy(model), masking=True, bf16=False)(x, (0.1, 0.5))
     tokens, maps, attention = model._pos_embed(model.patch_embed(x)), [], model.blocks[-1].attn
@@ -241,8 +315,6 @@ def test_saliency_masking_and_head_follow_section_3_2(kind):
             patches = sorted(sorted(range(16), key=saliency[b].__getitem__)[:count])
             kept = tokens[b, [*range(prefix), *(prefix + p for p in patches)]]
             assert_close(view[b], model.forward_head(model.norm(model.blocks(kept[None])))[0])
-    bias = seen.views[0] - seen.features @ seen.head.T
-    assert_close(bias, bias[:1].expand_as(bias))
 
 
 @given(seeds, st.floats(0, 0.5))
@@ -293,23 +365,66 @@ def test_eq_9_and_that_it_undoes_a_known_linear_shift():
     literal = torch.linalg.matrix_norm(w.T @ target.T.cov() @ w - source.T.cov()) ** 2 / (4 * 4**2)
     assert_close(d_align.cora_loss(rows, w, source.T.cov()), literal, rtol=1e-4, atol=0)
     tta = CorA(vit(), d_align.Config.paper("cifar10"), align_steps=1500, align_lr=0.01)
-    tta.build(3, 16, 16, classes=1, d=4)
+    tta.build(3, 16, 16, 1, 4)  # one class, four features
     tta.bank = d_align.Bank(source[None], torch.zeros(1, 500))
-    tta.fit(rows, pace=1)
+    tta.fit(rows)
     assert (target.T.cov() - source.T.cov()).abs().max() > 1
     assert_close((target @ tta.w).T.cov(), source.T.cov(), atol=0.03, rtol=0)
 
 
-def test_paper_prediction_is_the_fusion_of_the_updated_models_features():
-    config = d_align.Config.paper("imagenet")
-    tta = DAlign(vit(), config, precision="fp32", bank_ready=0.2, align_lr=0.01, align_prompt=False)
-    for seed in range(4):
-        logits = tta(x := images(12, seed))
-    model = tta.network.model
-    z = model.forward_head(model.forward_features(x), pre_logits=True)
-    aligned = (z - z.mean(0)) @ tta.w + tta.bank.features[tta.bank.scores.isfinite()].mean(0)
-    assert_close(logits, model.head(0.3 * z + 0.7 * aligned))
-    assert not torch.equal(tta.w, torch.eye(16))
+def features_of(model, x, dropped=0.0):
+    """The head's input without a share of the patches, those that the class token attends most."""
+    tokens, maps, attention = model._pos_embed(model.patch_embed(x)), [], model.blocks[-1].attn
+    attention.fused_attn = False
+    with attention.attn_drop.register_forward_hook(lambda _, i, output: maps.append(output)):
+        model(x)
+    kept = maps[0][:, :, 0, 1:].mean(1).argsort(1)[:, : int(16 * (1 - dropped))]
+    tokens = torch.stack([t[[0, *(1 + k).tolist()]] for t, k in zip(tokens, kept, strict=True)])
+    return model.norm(model.blocks(tokens))[:, 0]
+
+
+def test_paper_step_is_section_3_4():
+    model, x = vit(depth=4), images(24)
+    changes = {"bank_size": 2, "bank_ready": 0.2, "align_lr": 0.01, "prompt_lr": 0.01}
+    tta = DAlign(model, d_align.Config.paper("imagenet"), precision="fp32", **changes)
+    ours = tta(x)
+
+    # Stage 1, on the first three blocks' norm layers and the image prompt
+    a, a2 = (torch.zeros(3, 16, 4, requires_grad=True) for _ in range(2))
+    b, b2 = (t.requires_grad_() for t in randn(2, 3, 4, 16, seed=1))
+    views = [model.head(features_of(model, x + a @ b, share)) for share in (0, 0.1, 0.2)]
+    p = [view.softmax(1) for view in views]
+    h = [-(q * q.log()).sum(1) for q in p]
+    ecl = sum(-(p[0].detach() * q.log()).sum(1).mean() for q in p[1:])
+    erl = sum((h[i] - h[j].detach()).relu().mean() for i, j in ((0, 1), (0, 2), (1, 2)))
+    (ecl + erl).backward()
+    assert_close([tta.losses["ecl"], tta.losses["erl"]], [ecl, erl])
+    assert_first_adam_step(tta.image_prompt[0], a, a.grad, 0.01)
+    adapted = tta.network.model.state_dict()
+    for name, weight in model.named_parameters():
+        learns = name.startswith(("blocks.0.norm", "blocks.1.norm", "blocks.2.norm"))
+        assert_first_adam_step(adapted[name], weight, weight.grad, 1e-3 * learns)
+
+    # Stage 2, on the updated model
+    model.load_state_dict(adapted)
+    z = features_of(model, x + a2 @ b2)
+    logits, bank = model.head(z), []
+    scores = [entropy(logits[i]) + 5 * statistics.variance(e[i].item() for e in h) for i in range(24)]
+    for label in range(5):
+        bank += sorted((i for i in range(24) if logits[i].argmax() == label), key=scores.__getitem__)[:2]
+    assert_close(tta.bank.scores[tta.bank.scores.isfinite()], torch.tensor(scores)[bank])
+    source, w = z[bank].detach(), torch.eye(16, requires_grad=True)
+    optimizer = torch.optim.Adam([w], 0.01)
+    for step in range(3):
+        target = (z.detach() if step else z).T.cov()
+        loss = (w.T @ target @ w - source.T.cov()).square().sum() / (4 * 16**2)  # Eq. 9
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert_close(tta.losses["cora"], loss, rtol=1e-3, atol=0)
+    assert_first_adam_step(tta.align_prompt[0], a2, a2.grad, 0.01)
+    aligned = (z - z.mean(0)) @ w + source.mean(0)
+    assert_close(ours, model.head(0.3 * z + 0.7 * aligned), atol=1e-3, rtol=0)
 
 
 def test_nothing_is_aligned_until_the_bank_is_ready():
@@ -319,81 +434,108 @@ def test_nothing_is_aligned_until_the_bank_is_ready():
     assert torch.equal(tta.w, torch.eye(16))
 
 
-def test_both_prompts_and_only_the_early_norms_learn():
-    model = vit(depth=4)
-    tta = DAlign(
-        model, d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2, bank_size=2
-    )
-    for seed in range(3):
-        tta(images(12, seed))
-    after = tta.network.model.state_dict()
-    changed = {name for name, p in model.state_dict().items() if not torch.equal(p, after[name])}
-    assert changed == {
-        f"blocks.{b}.norm{n}.{p}" for b in "012" for n in "12" for p in ("weight", "bias")
-    }
-    assert tta.image_prompt[0].abs().max() > 0 and tta.align_prompt[0].abs().max() > 0
-    x, (a, b) = images(1), tta.image_prompt
+def test_prompt_is_eq_10():
+    x, a, b = images(1), randn(3, 16, 4, seed=1), randn(3, 4, 16, seed=2)
     assert_close(d_align.prompt(x, a, b)[0], torch.stack([x[0, c] + a[c] @ b[c] for c in range(3)]))
 
 
-# Both
+def test_reset_alignment_empties_the_bank_and_keeps_the_model():
+    tta = DAlign(vit(), d_align.Config.paper("imagenet"), precision="fp32", bank_ready=0.2)
+    tta(images(12))
+    norms, moved = copy.deepcopy(tta.norms), not torch.equal(tta.w, torch.eye(16))
+    tta.reset_alignment()
+    assert moved and torch.equal(tta.w, torch.eye(16)) and tta.bank.scores.isinf().all()
+    assert_close(tta.norms, norms)
 
 
-@pytest.mark.parametrize("module", [moase_pp, d_align])
-@given(seeds, st.integers(3, 12), st.integers(2, 130))
-def test_evidence_equals_a_loop_over_pairs(module, seed, classes, count):
-    labels = torch.randint(classes, (count,), generator=rng(seed))
-    logits = randn(count, classes, seed=seed) + 4 * F.one_hot(labels, classes) + randn(classes)
-    raw, age = (logits - logits.mean(1, keepdim=True)).double().numpy(), np.arange(1, count + 1)
-    mean = np.average(raw, 0, age)
-    variance = np.average((raw - mean) ** 2, 0, age)
-    z, (i, j) = (raw - mean) / variance**0.5, np.triu_indices(count, 1)
+# The stable recipes, which are in neither paper
 
-    def excess(logits):
-        p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
-        return max(np.average((p[i] * p[j]).sum(1), 0, age[i] * age[j]) - 1 / classes, 0)
-
-    related = np.average((z[i] * z[j]).mean(1) ** 2, 0, age[i] * age[j]) - 1 / (classes - 1)
-    structure = np.clip(np.average(z**3, 0, age).mean() * max(related, 0.04), 1e-4, 0.15)
-    crowding = (0.15 * excess(raw) + 4 * excess(raw - mean)) * (classes / 10) ** 0.5
-    runs = sum(age[k] * (z[k] * z[k - 1]).mean() for k in range(1, count)) / age.sum()
-    skew = max((crowding / structure) ** 0.5, 3 * runs)
-    shifted = np.linalg.norm(mean) / variance.sum() ** 0.5 / 0.3
-    expected = np.array([0.5, min(shifted, 1)]) * min(count / 64, 1)
-    assert np.allclose(module.evidence(logits, skew + 0.06), expected, atol=0.02)
+both = pytest.mark.parametrize("module", [moase_pp, d_align])
+METHODS = {moase_pp: MoASEPP, d_align: DAlign}
 
 
-@pytest.mark.parametrize("module", [moase_pp, d_align])
-@pytest.mark.parametrize("classes, margin", [(3, 4), (10, 2), (10, 6), (100, 4), (1000, 8)])
-def test_trust_needs_an_even_mix(module, classes, margin):
-    """Weak heads too: the class that fills a stream barely varies more than the others."""
-
-    def even(labels, shift=0.5):
-        signal = margin * F.one_hot(labels, classes)
-        logits = randn(128, classes) + signal + shift * randn(classes, seed=1)
-        return module.evidence(logits, 0.7)[0]
-
-    mixed = torch.randperm(max(classes, 128), generator=rng(0))[:128] % classes
-    assert even(mixed) == 1
-    assert even(mixed * 0) == even(mixed * 0, shift=0) == even(mixed % 2) == 0
+def accuracy(logits, labels):
+    return (logits.argmax(1) == labels).float().mean().item()
 
 
-@pytest.mark.parametrize("module", [moase_pp, d_align])
-@pytest.mark.parametrize("classes", [2, 3])
-def test_a_small_head_is_not_trusted_on_mostly_one_class(module, classes):
-    labels = torch.arange(128) % 10
-    logits = randn(128, classes) + 4 * F.one_hot(labels * (labels < classes), classes)
-    assert module.evidence(logits, 0.7)[0] == 0
+def simulated(module, labels, classes, bias, margin=3, **fields):
+    """Generated logits of a model that a shift has biased: before and after the correction."""
+    lean, window = bias * randn(classes, seed=1), module.Window(module.Config(**fields))
+    logits = randn(len(labels), classes) + margin * F.one_hot(labels, classes) + lean
+    probes = randn(len(labels) // 5, classes, seed=2) + lean
+    pairs = zip(logits.split(40), probes.split(8), strict=True)
+    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    return accuracy(logits, labels), accuracy(corrected, labels), window.estimates()
 
 
-@pytest.mark.parametrize("module", [moase_pp, d_align])
-def test_trust_needs_a_shift_and_no_runs(module):
-    labels = torch.randperm(128, generator=rng(0)) % 10
-    logits = randn(128, 10) + 6 * F.one_hot(labels, 10)
-    assert module.evidence(logits + 1.5 * randn(10, seed=1), 0.7).prod() == 1
-    assert module.evidence(logits, 0.7)[1] < 0.5
-    runs = (torch.arange(128) // 4) % 10  # even over the window, but ordered
-    assert module.evidence(randn(128, 10) + 6 * F.one_hot(runs, 10), 0.7)[0] == 0
+@both
+@pytest.mark.parametrize("classes", [2, 10, 100])
+def test_the_correction_removes_a_bias_and_spares_an_unbiased_stream(module, classes):
+    labels = torch.randint(classes, (1200,), generator=rng())
+    plain, spared, _ = simulated(module, labels, classes, bias=0, margin=2)
+    biased, corrected, _ = simulated(module, labels, classes, bias=3, margin=2)
+    assert spared > plain - 0.015
+    assert corrected - biased > (plain - biased) / 2 > 0.015
+
+
+@both
+@pytest.mark.parametrize("mix", ["one", "two", "sorted"])
+def test_the_correction_does_not_take_uneven_classes_for_a_bias(module, mix):
+    even = torch.randint(10, (1200,), generator=rng())
+    labels = {"one": even * 0, "two": even % 2, "sorted": even.sort()[0]}[mix]
+    before, after, found = simulated(module, labels, 10, bias=0.5)
+    assert after > before + 0.02 and found["skew"] > 0.9
+    assert simulated(module, even, 10, bias=0.5)[2]["skew"] < 0.2
+    assert simulated(module, labels, 10, bias=0.5, skew_limit=0)[1] < before - 0.1
+
+
+@both
+@given(seeds, st.integers(2, 12), st.integers(1, 60))
+def test_the_correction_favours_no_class_and_no_level(module, seed, classes, count):
+    logits, probes = 3 * randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
+    order, level = torch.randperm(classes, generator=rng(seed)), randn(count, 1, seed=seed + 2)
+    plain = module.Window(module.Config()).observe(logits, probes)[0]
+    moved = module.Window(module.Config()).observe(logits[:, order] + level, probes[:, order])[0]
+    assert_close(moved, plain[:, order] + level, atol=2e-3, rtol=0)
+
+
+@both
+@given(seeds, st.integers(2, 20), st.integers(2, 20))
+def test_a_probe_holds_its_images_pixels(module, seed, height, width):
+    x = images(2, seed, (height, width))
+    probes = module.scramble(x, rng(seed))
+    assert_close(probes.flatten(2).sort()[0], x.flatten(2).sort()[0])
+    assert not torch.equal(probes, x) and torch.equal(x, images(2, seed, (height, width)))
+
+
+@both
+@pytest.mark.parametrize("mix", ["even", "sorted"])
+def test_the_defaults_beat_the_source_in_fog_and_spare_clean_images(module, mix):
+    model, (x, labels) = trained_vit(), shapes(960, seed=1000)
+    if mix == "sorted":
+        x, labels = x[labels.argsort()], labels.sort()[0]
+    for density, gain in ((0.0, -0.005), (0.6, 0.05)):
+        tta, stream = METHODS[module](model), fogged(x, density)
+        adapted = torch.cat([tta(batch) for batch in stream.split(32)])
+        assert accuracy(adapted, labels) >= accuracy(model(stream), labels) + gain
+
+
+@both
+def test_the_weights_learn_what_the_correction_finds(module):
+    model, (x, labels) = trained_vit(), shapes(960, seed=1000)
+    tta, x = METHODS[module](model, precision="fp32"), fogged(x, 0.6)
+    for batch in x.split(32):
+        tta(batch)
+    adapted = tta.teacher if module is moase_pp else tta.network.model
+    assert accuracy(adapted(x), labels) > accuracy(model(x), labels) + 0.05
+
+
+def test_solving_for_w_brings_the_correlations_closer():
+    source = randn(500, 4) @ randn(4, 4, seed=1)
+    target = source @ (torch.eye(4) + 0.5 * randn(4, 4, seed=2))
+    w = d_align.solve_alignment(d_align.moments(target)[1], d_align.moments(source)[1])
+    before, after = ((z.T.corrcoef() - source.T.corrcoef()).norm() for z in (target, target @ w))
+    assert after < 0.9 * before
 
 
 def test_alignment_ignores_where_a_heads_features_are_centred():
@@ -411,17 +553,7 @@ def test_alignment_ignores_where_a_heads_features_are_centred():
     assert after > before + 0.03
 
 
-def test_balance_removes_a_class_bias():
-    labels = torch.randperm(128, generator=rng(0)) % 10
-    shifted = (plain := randn(128, 10) + 3 * F.one_hot(labels, 10)) + 1.5 * randn(10, seed=1)
-    versions = plain, shifted, moase_pp.balance(shifted, shifted, 0.7)[0]
-    before, biased, after = ((z.argmax(1) == labels).float().mean() for z in versions)
-    assert biased < before - 0.1 and after > before - 0.03
-    dense = moase_pp.balance(torch.zeros(1, 2, 1, 1), torch.tensor([[0.8, 0.2]]), 0.7)[0]
-    assert_close(dense.flatten().exp(), torch.tensor([0.81, 0.21]) ** -0.4)
-
-
-@pytest.mark.parametrize("module", [moase_pp, d_align])
+@both
 def test_cpu_kernels_equal_torchs_own(module):
     inputs = [randn(*shape).requires_grad_() for shape in ((16, 300, 32), (8, 32), (8,))]
     with module.CpuKernels():
@@ -437,29 +569,47 @@ def test_cpu_kernels_equal_torchs_own(module):
         assert_close(ours, F.scaled_dot_product_attention(*qkv, **options), atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("method", [MoASEPP, DAlign])
-def test_the_pull_returns_an_idle_model_to_its_source(method):
-    tta = method(vit(), pull=0.5, skew_limit=1e-9)  # always skewed: no learning, a faster pull
+@both
+def test_the_pull_returns_the_weights_towards_the_source(module):
+    fields = {"lr" if module is moase_pp else "norm_lr": 1e-12, "skew_limit": 0}
+    tta = METHODS[module](vit(), pull=0.25, **fields)
     tta(images(32))
-    before = [p.detach().add_(1).clone() for p in tta.weights]
+    weight = tta.weights[0].detach()
+    before = weight.add_(1).clone()
     tta(images(32))
-    assert same([p.detach() for p in tta.weights], [p - 0.5**0.4 for p in before], atol=1e-6)
+    assert_close(weight, before - 0.25)
 
 
-@pytest.mark.parametrize("module, name", [(moase_pp, "MoASEPP"), (d_align, "DAlign")])
-def test_the_file_works_copied_alone(module, name, tmp_path):
-    shutil.copy(module.__file__, tmp_path)
+# The files
+
+
+@both
+def test_the_paper_recipe_works_without_what_is_not_in_the_paper(module, monkeypatch):
+    paper, _ = Path(module.__file__).read_text().split("\n# Not in the paper")
+    monkeypatch.setitem(sys.modules, "cut", cut := types.ModuleType("cut"))
+    exec(paper, vars(cut))
+    name, runs = METHODS[module].__name__, []
+    for file in (cut, module):
+        tta = getattr(file, name)(vit(), file.Config.paper("imagenet"), precision="fp32")
+        runs.append([*(tta(images(12, seed)) for seed in range(3)), tta.predict(images(2))])
+    assert_close(*runs, atol=0, rtol=0)
+    assert not hasattr(cut, "Stabiliser")
+
+
+@both
+def test_the_file_works_copied_alone(module, tmp_path):
+    name, text = METHODS[module].__name__, Path(module.__file__).read_text()
+    (tmp_path / "copied.py").write_text(text)
     script = f"""
 import timm, torch
-from {module.__name__} import {name}
+from copied import {name}
 tta = {name}(timm.create_model("test_vit", img_size=32, num_classes=7))
-print(tta(torch.rand(2, 3, 32, 32)).shape)"""
+print(tta(torch.rand(20, 3, 32, 32)).shape)"""
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout.strip() == "torch.Size([2, 7])", done.stderr
-    lines = Path(module.__file__).read_text().splitlines()
-    imported = {
-        line.split()[1].split(".")[0] for line in lines if line.startswith(("import ", "from "))
-    }
+    assert done.stdout.strip() == "torch.Size([20, 7])", done.stderr
+    tree = ast.parse(text, feature_version=(3, 12))
+    imports = [n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]
+    imported = {getattr(n, "module", n.names[0].name).split(".")[0] for n in imports}
     assert imported <= {"torch", *sys.stdlib_module_names}

@@ -1,4 +1,3 @@
-import functools
 import json
 import sys
 from pathlib import Path
@@ -11,40 +10,15 @@ import torch
 from PIL import Image
 
 import eval_own
-import tests.helpers
 from ctta_eval import devices
+from tests.helpers import fogged, shapes, trained_vit
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ["--method", "source"]
-
-
-def shapes(count, seed):
-    """Bars in five places, in 16 px of noise."""
-    rng = torch.Generator().manual_seed(seed)
-    labels, x = (
-        torch.randint(5, (count,), generator=rng),
-        torch.rand(count, 3, 16, 16, generator=rng),
-    )
-    bars = (torch.arange(16) // 3 == labels[:, None])[:, None, :, None]
-    return 0.7 * x + 0.3 * bars, labels
-
-
-@functools.cache
-def trained_vit():
-    model = tests.helpers.vit()
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for seed in range(100):
-        x, y = shapes(32, seed)
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-    return model
-
-
 CLASSES = int(shapes(200, 0)[1].max()) + 1
 BUILD = """
 import copy
-from tests.conftest import trained_vit
+from tests.helpers import trained_vit
 
 def build():
     return copy.deepcopy(trained_vit())
@@ -82,7 +56,7 @@ def tiny_flags(classes=10):
 def arrays(count=48, seed=0, fog=0.0):
     """Drawn shapes as uint8 (N, H, W, 3), faded into a brown fog, and their labels."""
     x, labels = shapes(count, seed)
-    x = x.lerp(torch.tensor([0.9, 0.6, 0.3])[:, None, None], fog)
+    x = fogged(x, fog)
     return (255 * x.clamp(0, 1)).byte().permute(0, 2, 3, 1).contiguous().numpy(), labels.numpy()
 
 

@@ -3,28 +3,11 @@
 import os
 
 import torch
-from hypothesis import settings
-from timm.models.deit import VisionTransformerDistilled
-from timm.models.vision_transformer import VisionTransformer
 
+from test_core import fogged, images, shapes, trained_vit, vit
+
+__all__ = ["fogged", "images", "same", "shapes", "trained_vit", "vit"]
 os.environ["HF_HUB_OFFLINE"] = "1"
-settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
-
-
-def vit(distilled=False, depth=2, **options):
-    """Five classes from 16 px images. Large weights make its predictions depend on the image."""
-    torch.manual_seed(0)
-    kind = VisionTransformerDistilled if distilled else VisionTransformer
-    model = kind(16, 4, num_classes=5, embed_dim=16, depth=depth, num_heads=2, **options)
-    for weight in model.parameters():
-        if weight.ndim > 1:
-            torch.nn.init.normal_(weight, std=0.3)
-    return model.eval()
-
-
-def images(count, seed=0, size=(16, 16)):
-    return torch.randn(count, 3, *size, generator=torch.Generator().manual_seed(seed))
 
 
 def same(a, b, atol=0.0):
