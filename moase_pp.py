@@ -70,7 +70,7 @@ class Config:
     ema: float = 0.0  # alpha in Eq. 10
     proximal: float = 0.0  # weight of plain MoASE's distance between student and teacher experts
     # Optimisation (Sections 5.3 and 7.1). A rate of 0 freezes its weights.
-    lr: float = 2e-3  # adapters
+    lr: float = 1e-3  # adapters
     norm_lr: float = 0.0  # the blocks' norm layers
     backbone_lr: float = 0.0  # everything else
     halve_every: int = 0  # steps; 0: never
@@ -669,24 +669,25 @@ def copy_all(weights: list[Any], values: list[Tensor]) -> None:
 
 # Not in the paper: the stable recipe and faster CPU kernels. All that follows can be deleted.
 
-PROBE_EVERY = 5  # one image in this many is also shown scrambled
-TILES = 3  # along each side of a scrambled image
-LEAK = 0.25  # the share of an image's class that survives scrambling
-SHARE_RANGE = 0.8, 1.3  # the bias, in probe means, lies within these multiples of `shift`
-EVEN = 0.01  # the unevenness, as a share of `skew_limit`, that sampling alone can give
-UNEVEN = 0.1
+# The correction
+PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown cut into 3 x 3 tiles and scrambled
+BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
+MISFIT = 0.04  # the unevenness that a bias leaves behind, for each probes' mean in it
+# Ramps: where each effect starts and where it is full. The first two are shares of `skew_limit`.
+SKEW_RAMP, PRIOR_RAMP, RUN_RAMP = (0.0, 0.115), (0.015, 0.285), (0.01, 0.1)
 RUN = 6  # images; the reach of the prior that follows runs of one class
-RUNS = 0.01, 0.1  # the agreement of neighbours at which that prior starts, and is full
-EM_ROUNDS, EM_SHARPEN = 3, 2.0
-FLOOR, RUN_FLOOR = 0.03, 0.3  # no class's prior falls below this part of an even share
-SPREAD_POWER = -0.25  # evens out the classes' spreads, halfway
-WARM_UP = 32  # images, until which the correction is only partial
+EM_ROUNDS, EM_SHARPEN, PRIOR_WEIGHT = 2, 1.5, 1.2
+FLOOR, RUN_FLOOR = 0.02, 0.3  # no class's prior falls below this part of an even share
+SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, scales a skewed one's
+# Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
-FULL_BATCH = 32  # fewer predictions take a smaller step
+ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
+SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned at half the rate, and forgotten sooner
+TINY = 1e-9
 
 
-def scramble(x: Tensor, rng: torch.Generator) -> Tensor:
-    """Probes: images upside down with their tiles shuffled. They keep the look and lose the class."""
+def scramble(x: Tensor, rng: Generator) -> Tensor:
+    """Probes: images upside down with their tiles shuffled. The look stays, and the class goes."""
     height, width = (side // TILES for side in x.shape[2:])
     probes, order = x.flip(2), torch.randperm(TILES**2, generator=rng, device=x.device)
     area = probes[..., : TILES * height, : TILES * width]
@@ -706,12 +707,22 @@ def ramp(value: Tensor, start: float, end: float) -> Tensor:
 
 
 def agreement(logits: Tensor, pairs: Tensor) -> Tensor:
-    """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as one image does."""
+    """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as twins do."""
     p = logits.softmax(1) - 1 / logits.shape[1]
-    return recency(p) @ (p * (pairs @ p)).sum(1) / (recency(p) @ p.square().sum(1) + 1e-9)
+    return recency(p) @ (p * (pairs @ p)).sum(1) / (recency(p) @ p.square().sum(1) + TINY)
 
 
-def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> dict[str, Tensor]:
+class Estimate(NamedTuple):
+    shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
+    skew: Tensor  # 0 to 1: how uneven the classes are
+    scale: Tensor  # (C,) multiplies centred logits,
+    offset: Tensor  # (C,) and this is added to them
+    level: Tensor  # (C,) their mean after that
+    mix: Tensor  # (C,) the log prior of the stream's classes
+    prior: Tensor  # (n, C) and of each image's, which also follows its neighbours
+
+
+def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
     """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
 
     Both move the mean logits, but a probe shows only the shift's bias. What that leaves
@@ -719,28 +730,34 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> dict[str, Ten
     """
     (count, classes), weights = logits.shape, recency(logits)
     mean = weights @ logits
-    variance = weights @ (logits - mean).square() + 1e-9
-    apart = (torch.arange(count, device=mean.device)[:, None] - torch.arange(count, device=mean.device)).abs()
+    variance = weights @ (logits - mean).square() + TINY
+    apart = torch.arange(count, device=mean.device)
+    apart = (apart[:, None] - apart).abs()
     everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
-    shift = skew = runs = mean.new_zeros(())
-    bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + 1e-9)).relu()
+
+    # With even classes the mean is all bias, but for what sampling explains (James and Stein).
+    bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
+    shift = skew = belief = runs = mean.new_zeros(())
     if len(probes):
-        shift = (weights @ entropy(logits) / (recency(probes) @ entropy(probes) + 1e-9)).clamp(max=1)
-        look = recency(probes) @ probes - LEAK * mean
-        share = (mean @ look / (look @ look + 1e-9)).clamp(*(1.2 * shift * r for r in SHARE_RANGE))
+        doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
+        shift, look = doubt.clamp(max=1), recency(probes) @ probes
+        bounds = (BIAS_SLOPE * (shift - onset).relu() for onset in BIAS_ONSETS)
+        share = (mean @ look / (look @ look + TINY)).clamp(*bounds)
         crowding = agreement(logits - share * look, everyone)
         runs = agreement(logits - share * look, near) - crowding
-        skew = ramp(crowding + runs / 2 + agreement(logits - mean, everyone) / 2, EVEN, UNEVEN)
-        runs = ramp(runs, *RUNS)
-        bias = bias.lerp(share * look, skew)
-    trust = min(count / WARM_UP, 1)
-    scale = (variance / variance.mean()) ** (SPREAD_POWER * trust * (1 - skew))
-    logits, prior = (logits - trust * bias) * scale, torch.zeros_like(logits)
+        uneven = (crowding + runs / 2 + agreement(logits - mean, everyone)) / skew_limit
+        skew, belief = ramp(uneven - MISFIT * share, *SKEW_RAMP), ramp(uneven, *PRIOR_RAMP)
+        bias, runs = bias.lerp(share * look, skew), ramp(runs, *RUN_RAMP)
+
+    trust = min(count / ENOUGH, 1)
+    scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew + belief - 1))
+    offset = -trust * bias * scale
+    logits, prior = logits * scale + offset, torch.zeros_like(logits)
     for _ in range(EM_ROUNDS):  # Saerens et al., 2002
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
-        mix = trust * skew * (weights @ p + FLOOR / classes).log()
+        mix = trust * belief * PRIOR_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * (near @ p + RUN_FLOOR / classes).log()
-    return {"scale": scale, "bias": trust * bias, "mix": mix, "prior": prior, "shift": shift, "skew": skew}
+    return Estimate(shift, skew, scale, offset, weights @ logits, mix, prior)
 
 
 class Affine(nn.Module):
@@ -768,28 +785,30 @@ class Window:
         self.memory: dict[str, Tensor] = {}
         self.waiting: list[list[Tensor]] = []
 
-    def probes(self, x: Tensor, rng: torch.Generator) -> Tensor:
+    def probes(self, x: Tensor, rng: Generator) -> Tensor:
         chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
         return scramble(chosen, rng) if self.config.skew_limit else x[:0]
 
-    def observe(self, logits: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
-        """Take in a batch's logits and its probes'. Returns them corrected, and their log priors."""
-        memory, size = self.memory, max(self.config.window, len(logits))
+    def observe(self, raw: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Take in a batch's logits and its probes'. Returns predictions, targets and log priors."""
+        c, memory, size = self.config, self.memory, max(self.config.window, len(raw))
         if "live" not in memory:
-            memory["live"] = (logits > MASKED).any(0).nonzero()[:, 0]
-        live = memory["live"]
-        for key, rows, count in (("recent", logits, size), ("probes", probes, size // PROBE_EVERY)):
-            rows = rows[:, live].clamp(min=MASKED)
+            memory["live"] = (raw > MASKED).any(0).nonzero()[:, 0]
+        for key, rows, count in (("recent", raw, size), ("probes", probes, size // PROBE_EVERY)):
+            rows = rows[:, memory["live"]].clamp(min=MASKED)
             rows = rows - rows.mean(1, keepdim=True)
             memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
-        found = estimate(memory["recent"], memory["probes"], self.config.skew_limit)
-        own = torch.stack([found["scale"], -found["bias"] * found["scale"], found["mix"]])
-        own = torch.cat([own, found["prior"][-len(logits) :]])
-        wide = own.new_zeros(len(own), logits.shape[1]).index_copy(1, live, own)
-        (scale, offset, mix), prior = wide[:3], wide[3:]
-        memory |= {"scale": scale.clone(), "offset": offset + mix, "shift": found["shift"], "skew": found["skew"]}
-        self.seen += len(logits)
-        return Affine(scale, offset + prior)(logits), prior
+        self.seen += len(raw)
+        shift, skew, *parts = estimate(memory["recent"], memory["probes"], c.skew_limit)
+        scale, offset, level, mix, prior = (
+            part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
+            for part in parts
+        )
+        memory |= {"scale": scale, "offset": offset + mix, "shift": shift, "skew": skew}
+        prior = prior[-len(raw) :]
+        logits = Affine(scale, offset + prior)(raw)
+        # Only an image's own evidence is sharpened: sharpening what all share would lock it in.
+        return logits, (logits - prior - level) / (c.sharpen or 1) + prior + level, prior
 
     def correction(self) -> nn.Module:
         memory = self.memory
@@ -797,6 +816,12 @@ class Window:
 
     def estimates(self) -> dict[str, float]:
         return {key: float(self.memory[key]) for key in ("shift", "skew") if key in self.memory}
+
+    def schedule(self, count: int) -> tuple[float, float]:
+        """For a step on so many images: its share of the rates, and the pull to the source."""
+        size, (shift, skew) = min(count / ENOUGH, 1), self.estimates().values()
+        pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
+        return math.sqrt(size) * (1 - SKEW_PACE * skew), size * min(pull, 1)
 
     def gather(self, *columns: Tensor) -> list[Tensor]:
         """Images and their targets, once GROUP of them have come; until then, nothing."""
@@ -820,7 +845,7 @@ LEADING = 2  # tokens that a view always keeps, since heads read them: class and
 # Segmentation. Pixels are never an even mix of classes, and they confirm each other's errors.
 SCENE = 8  # a scene counts as this many images of the window
 SCENE_CORRECTION, SCENE_FLOOR = 0.4, 0.01  # logits lose 0.4 log(their class's share + 0.01)
-SCENE_PACE, SCENE_PULL = 0.4, 4  # times the rates, and times `pull`
+SCENE_PACE, SCENE_PULL = 0.8, 4  # times the rates, and times `pull`
 
 
 class Stabiliser(Window):
@@ -846,10 +871,10 @@ class Stabiliser(Window):
             logits, pull = self.observe_scenes(raw), min(SCENE_PULL * pull, 1)
             lesson = Lesson(x, (2 * logits - raw) / math.sqrt(sharpen), pace=SCENE_PACE)
         else:
-            logits, prior = self.observe(raw, probes)
-            if self.learns and (group := self.gather(x, logits / sharpen, prior)):
-                size = min(len(group[0]) / FULL_BATCH, 1)
-                lesson, pull = Lesson(*group, pace=math.sqrt(size)), size * pull
+            logits, target, prior = self.observe(raw, probes)
+            if self.learns and (group := self.gather(x, target, prior)):
+                (x, target, prior), (pace, pull) = group, self.schedule(len(group[0]))
+                lesson = Lesson(x, target, prior, pace)
         if self.learns and lesson and tta.step(lesson, rng):
             with torch.no_grad():
                 torch._foreach_lerp_(tta.weights, tta.sources, pull)
