@@ -239,7 +239,7 @@ class DAlign(nn.Module):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def forward(self, x: Tensor) -> Tensor:
-        """The aligned prediction: with `second_pass` from after this batch's update, else before."""
+        """The aligned prediction, from before this batch's update unless `second_pass` is on."""
         x = checked(x)
         with torch.autocast(x.device.type, enabled=False):
             if len(x) and not self.sizes:
@@ -552,7 +552,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def align(self, x: Tensor, seen: Pass, fusion: Fusion | None) -> Tensor:
-        """g(Z'). One image runs with Z' as its head's input, so all that follows the head applies."""
+        """g(Z'). One image runs with Z' as its head's input, so what follows the head applies."""
         if fusion is None or not len(x):
             return seen.views[0].detach()
         parts = fusion(seen.features).chunk(len(self.heads), 1)
@@ -680,7 +680,10 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
-SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned at half the rate, and forgotten sooner
+SKEW_PACE, SKEW_PULL = (
+    0.5,
+    0.25,
+)  # a skewed stream is learned more slowly, and forgotten sooner
 TINY = 1e-9
 
 
@@ -736,7 +739,7 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
     shift = skew = belief = runs = mean.new_zeros(())
-    if len(probes):
+    if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift, look = doubt.clamp(max=1), recency(probes) @ probes
         bounds = (BIAS_SLOPE * (shift - onset).relu() for onset in BIAS_ONSETS)
@@ -873,7 +876,9 @@ class Stabiliser(Window):
         logits, target, prior = self.observe(raw[:count], raw[count:])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
         views = torch.stack(seen.views, 1)[:count]
-        if group := self.gather(x, target, prior, scores, seen.features[:count], views, logits - prior):
+        if group := self.gather(
+            x, target, prior, scores, seen.features[:count], views, logits - prior
+        ):
             if tta.learns:
                 self.learn(tta, *group[:4])
             if c.cora:

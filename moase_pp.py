@@ -682,7 +682,10 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
-SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned at half the rate, and forgotten sooner
+SKEW_PACE, SKEW_PULL = (
+    0.5,
+    0.25,
+)  # a skewed stream is learned more slowly, and forgotten sooner
 TINY = 1e-9
 
 
@@ -738,7 +741,7 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
     shift = skew = belief = runs = mean.new_zeros(())
-    if len(probes):
+    if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift, look = doubt.clamp(max=1), recency(probes) @ probes
         bounds = (BIAS_SLOPE * (shift - onset).relu() for onset in BIAS_ONSETS)
@@ -888,7 +891,9 @@ class Stabiliser(Window):
         memory |= {"scale": torch.ones_like(offset), "offset": offset}
         return logits + offset
 
-    def view(self, tta: MoASEPP, lesson: Lesson, strength: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+    def view(
+        self, tta: MoASEPP, lesson: Lesson, strength: Tensor, rng: Generator
+    ) -> tuple[Tensor, Tensor]:
         """The student's logits on a masked view, and their target."""
         x, target = lesson.x, lesson.target
         if self.config.policy:
@@ -919,7 +924,9 @@ class Stabiliser(Window):
         if not self.drops:
             return tokens * (draws >= self.config.mask)[..., None]
         kept = draws.argsort(dim=1, descending=True, stable=True)
-        return tokens.take_along_dim(kept[:, : math.ceil((1 - self.config.mask) * kept.shape[1]), None], 1)
+        return tokens.take_along_dim(
+            kept[:, : math.ceil((1 - self.config.mask) * kept.shape[1]), None], 1
+        )
 
 
 def has_class_token(model: nn.Module) -> bool:
@@ -931,7 +938,9 @@ class Correction(MoASEPP):
     """The stabiliser's correction alone, on any classifier: a baseline that learns nothing."""
 
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
-        super().__init__(model, config, **overrides | {"moe": False, "norm_lr": 0, "backbone_lr": 0})
+        super().__init__(
+            model, config, **overrides | {"moe": False, "norm_lr": 0, "backbone_lr": 0}
+        )
 
 
 class CpuKernels(TorchFunctionMode):

@@ -4,10 +4,10 @@ from typing import Any
 
 METHODS = {  # as a flag names them, and as a table does
     "source": "Source", "tent": "Tent", "cotta": "CoTTA", "vida": "ViDA", "rem": "REM",
-    "roid": "ROID", "cora": "CorA", "dalign": "D-Align",
+    "roid": "ROID", "correction": "Correction alone", "cora": "CorA", "dalign": "D-Align",
     "moase": "MoASE", "moasepp": "MoASE++", "oracle": "Oracle",
 }  # fmt: skip
-DENSE = ("source", "tent", "cotta", "moase", "moasepp", "oracle")  # can segment
+DENSE = ("source", "tent", "cotta", "correction", "moase", "moasepp", "oracle")  # can segment
 
 type Grid = list[tuple[str, dict[str, Any]]]
 
@@ -50,14 +50,13 @@ GRIDS: dict[str, Grid] = {
     "dalign": without("dalign", "align_prompt", "image_prompt", "fr", "cora"),
     # The stable recipes, less one part at a time
     "moasepp-stable": [
-        *without("moasepp", "moe", "dar", "asg", "policy"),
-        *without("moasepp", "window", "skew_limit", "sharpen", "pull"),
+        *without("moasepp", "opd", "dar", "skew_limit", "sharpen", "pull"),
         ("moasepp", {"sdd": "off"}),
-        ("moasepp", {"ema": 0}),
-        ("moase", {}),
+        ("correction", {}),
     ],
-    "dalign-stable": without(
-        "dalign", "image_prompt", "fr", "cora", "align_steps", "erl_weight", "window", "skew_limit",
-        "sharpen", "pull",
-    ),
-}  # fmt: skip
+    "dalign-stable": [
+        *without("dalign", "cora", "norm_lr", "skew_limit", "sharpen", "pull"),
+        ("dalign", {"masks": (0.0,)}),
+        ("correction", {}),
+    ],
+}

@@ -23,7 +23,7 @@ from ctta_eval.oracle import Oracle
 
 CLASSES: dict[str, type] = {
     "source": base.Source, "tent": tent.Tent, "cotta": cotta.CoTTA, "vida": vida.ViDA,
-    "rem": rem.REM, "roid": roid.ROID, "cora": d_align.CorA,
+    "rem": rem.REM, "roid": roid.ROID, "correction": moase_pp.Correction, "cora": d_align.CorA,
     "dalign": d_align.DAlign, "moase": moase_pp.MoASEPP, "moasepp": moase_pp.MoASEPP,
     "oracle": Oracle,
 }  # fmt: skip
@@ -117,11 +117,7 @@ def config_class(kind: Any) -> Any:
 def recipe_config(method: str, kind: Any, recipe: str, benchmark: str) -> tuple[str, Any]:
     config = config_class(kind)
     if method == "moase":
-        return recipe, replace(
-            config.paper(benchmark) if recipe == "paper" else config(),
-            opd=False,
-            proximal=0.5 * (recipe == "paper"),
-        )
+        return recipe, config.moase(benchmark if recipe == "paper" else None)
     if method == "correction":  # it is in no paper
         return "stable", config()
     if issubclass(config, base.Config):
