@@ -27,6 +27,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import combinations
 from typing import Any, Literal, NamedTuple, Self, cast, get_args, get_origin
 
@@ -220,6 +221,9 @@ class Pass(NamedTuple):
 class DAlign(nn.Module):
     """Adapts a copy of `model`, a ViT that maps images (B, C, H, W) to logits (B, K)."""
 
+    bank: Bank
+    mean: Tensor | None  # mu_t
+
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         super().__init__()
@@ -366,7 +370,7 @@ class DAlign(nn.Module):
         copy_all(self.norms, self.sources)
         self.steps, self.sizes, self.losses = 0, cast(tuple, ()), cast(dict[str, Tensor], {})
         self.image_prompt, self.align_prompt, self.transform = (nn.ParameterList() for _ in "abw")
-        self.mean = None  # mu_t
+        self.mean = None
         if self.stabiliser:
             self.stabiliser.load({}, self.device)
 
@@ -413,8 +417,9 @@ class DAlign(nn.Module):
             return self.reset()
         state = copy.deepcopy(state)
         if "format" not in state:  # format 1 keeps the target's features, logits and mean
-            state["features"], state["recent"], mean, *_ = state["target"]
-            state["mean"] = mean if len(state["features"]) > 1 and self.config.cora else None
+            features, state["recent"], mean, *_ = state["target"]
+            state["mean"] = mean if len(features) > 1 and self.config.cora else None
+            state["memory"] = {"features": features}
         *norms, _, _, _, _, _ = state["weights"]  # the rest are two prompts and W
         copy_all(self.norms, norms)
         self.build(*state["sizes"])
@@ -470,10 +475,11 @@ class Tap(TorchFunctionMode):
             args = self.inputs.get(len(self.linears), args[0]), *args[1:]
             self.linears.append(args[:2])
         elif func is F.scaled_dot_product_attention:
-            self.attention = lambda: saliency(*args[:2], kwargs.get("attn_mask"))
+            self.attention = lambda: saliency(args[0], args[1], kwargs.get("attn_mask"))
         elif func is F.multi_head_attention_forward:  # tokens come first here
             weights = kwargs | {"need_weights": True, "average_attn_weights": True}
-            self.attention = lambda: func(args[0][:1], *args[1:], **weights)[1][:, 0].float()
+            attend = partial(func, args[0][:1], *args[1:], **weights)
+            self.attention = lambda: attend()[1][:, 0].float()
         return func(*args, **kwargs)
 
 
@@ -840,6 +846,10 @@ class Window:
         self.seen = state.get("seen", 0)
         self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
         self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
+        if len(logits := state.get("recent", ())):  # format 1, which kept no probes
+            self.observe(logits.to(device), logits[:0].to(device))
+            if self.config.skew_limit:  # so only the next batch can tell what to correct
+                del self.memory["scale"]
 
 
 AGEING = 0.05  # added to the bank's scores at each update, so that it follows the stream

@@ -594,7 +594,9 @@ def add_adapters(model: nn.Module, c: Config, device: torch.device) -> dict[str,
     if blocks and use_bf16(c.precision, device):
         next(iter(blocks)).register_forward_pre_hook(cast_stream, with_kwargs=True)
     names = {weight: name for name, weight in model.named_parameters()}
-    return {names[p.requires_grad_(rate > 0)]: rate for p, rate in rates.items()}
+    for weight, rate in rates.items():
+        weight.requires_grad_(rate > 0)
+    return {names[weight]: rate for weight, rate in rates.items()}
 
 
 def edit_tokens(edit: Callable[[Tensor], Tensor], block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -842,6 +844,10 @@ class Window:
         self.seen = state.get("seen", 0)
         self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
         self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
+        if len(logits := state.get("recent", ())):  # format 1, which kept no probes
+            self.observe(logits.to(device), logits[:0].to(device))
+            if self.config.skew_limit:  # so only the next batch can tell what to correct
+                del self.memory["scale"]
 
 
 LEADING = 2  # tokens that a view always keeps, since heads read them: class and distillation
@@ -852,7 +858,7 @@ SCENE_PACE, SCENE_PULL = 0.8, 4  # times the rates, and times `pull`
 
 
 class Stabiliser(Window):
-    """Corrects the teacher's logits, and has the student learn them, sharpened, on a masked view."""
+    """Corrects the teacher's logits, and has the student learn them on a masked view."""
 
     def __init__(self, student: nn.Module, config: Config) -> None:
         super().__init__(config)
@@ -871,7 +877,8 @@ class Stabiliser(Window):
             return self.correction()(raw), False
         lesson, pull, sharpen = None, c.pull, c.sharpen or 1
         if raw.ndim == 4:
-            logits, pull = self.observe_scenes(raw), min(SCENE_PULL * pull, 1)
+            logits = raw + self.observe_scenes(raw.softmax(1).mean((2, 3)))
+            pull = min(SCENE_PULL * pull, 1)
             lesson = Lesson(x, (2 * logits - raw) / math.sqrt(sharpen), pace=SCENE_PACE)
         else:
             logits, target, prior = self.observe(raw, probes)
@@ -883,13 +890,21 @@ class Stabiliser(Window):
                 torch._foreach_lerp_(tta.weights, tta.sources, pull)
         return logits if tta.steps else raw, True  # the first prediction is the source's
 
-    def observe_scenes(self, logits: Tensor) -> Tensor:
-        memory, shares = self.memory, logits.softmax(1).mean((2, 3))
+    def observe_scenes(self, shares: Tensor) -> Tensor:
+        """Take in each class's share of each scene. Returns the offset to the logits."""
+        memory = self.memory
         shares = torch.cat([memory.get("shares", shares[:0]), shares])
         memory["shares"] = shares = shares[-1 - self.config.window // SCENE :]
         offset = -SCENE_CORRECTION * (recency(shares) @ shares + SCENE_FLOOR).log()[:, None, None]
         memory |= {"scale": torch.ones_like(offset), "offset": offset}
-        return logits + offset
+        return offset
+
+    def load(self, state: dict[str, Any], device: torch.device) -> None:
+        rows = state.get("recent", torch.zeros(0))  # format 1: logits, or else scenes' shares
+        scenes = len(rows) and rows.min() >= 0 and rows.sum(1).allclose(rows.new_ones(()), 1e-3)
+        super().load({} if scenes else state, device)
+        if scenes:
+            self.observe_scenes(rows.to(device))
 
     def view(
         self, tta: MoASEPP, lesson: Lesson, strength: Tensor, rng: Generator

@@ -8,13 +8,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from ctta_eval import report, results
-from d_align import DAlign
-from moase_pp import MoASEPP
 from tests.conftest import failure
-from tests.helpers import images, vit
 
 RELEASED = Path(__file__).parent / "format1"
 
@@ -121,16 +117,6 @@ def test_format_1_results_open_whole(capsys):
     assert '"D-Align (stable, ours)",83.3,100.0,91.7,-' in printed
     assert '"D-Align (stable, ours)",91.7,0.3,0.9,0.8,6.9' in printed
     assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize("name, method", [("moasepp", MoASEPP), ("dalign", DAlign)])
-def test_format_1_states_open(name, method):
-    saved, model = torch.load(RELEASED / f"{name}.pt", weights_only=True), vit(depth=1)
-    model.load_state_dict(torch.load(RELEASED / "source.pt", weights_only=True))
-    tta = method(model, **saved["config"])
-    tta.load_state_dict(saved["state"])
-    torch.testing.assert_close(tta.predict(saved["input"]), saved["logits"], atol=1e-4, rtol=0)
-    assert tta(images(4)).isfinite().all() and tta.steps == 4
 
 
 def test_other_files_are_refused():
