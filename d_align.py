@@ -253,6 +253,8 @@ class DAlign(nn.Module):
                 return self.predict(x)
             logits = self.stabiliser.adapt(self, x) if self.stabiliser else self.step(x)
             self.steps += logits is not None
+            if not self.steps:
+                self.reset()  # an unusable first batch must not fix the sizes
             return self.predict(x) if logits is None else logits
 
     def step(self, x: Tensor) -> Tensor | None:
