@@ -19,7 +19,7 @@ import eval_imagenet
 from ctta_eval import benchmark, digests, experiment, generated, models, train, zero_shot
 from ctta_eval.streams import Stream
 from tests.conftest import SOURCE, failure, results, tiny_flags, write_image
-from tests.test_api import segformer
+from tests.test_users_models import segformer
 
 
 def drawn(count, seed=0):
@@ -184,7 +184,7 @@ def test_a_segmenter_is_trained_on_a_users_scenes(monkeypatch):
 
 
 def test_a_factory_model_on_a_users_scenes():
-    Path("mine.py").write_text("from tests.test_api import Sam\ndef build(): return Sam()")
+    Path("mine.py").write_text("from tests.test_users_models import Sam\ndef build(): return Sam()")
     write_image("scenes/dusk/images/a.jpg"), Path("scenes/dusk/labels").mkdir()
     Image.fromarray(np.eye(32, dtype=np.uint8)).save("scenes/dusk/labels/a.png")
     flags = ["--model", "mine.py:build", "--size", "32", "--normalize", "half"]

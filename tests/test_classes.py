@@ -26,7 +26,7 @@ from tests.conftest import (
     tiny_state,
     write_folder,
 )  # fmt: skip
-from tests.test_api import hub_vit
+from tests.test_users_models import hub_vit
 
 WORDS = ["truck", "sea lion", "bird", "apple", "dog", "cat", "ship", "emu", "fox", "ant"][:CLASSES]
 

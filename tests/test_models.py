@@ -16,7 +16,7 @@ from ctta_eval import models
 from ctta_eval.models import Choice
 from tests.conftest import failure, tiny_flags, tiny_state
 from tests.helpers import same
-from tests.test_api import hub_vit
+from tests.test_users_models import hub_vit
 
 
 @pytest.fixture

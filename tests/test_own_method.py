@@ -17,7 +17,7 @@ import moase_pp
 from ctta_eval import report, scores
 from tests.conftest import ROOT, arrays, results, write_image
 from tests.conftest import scores as scores_of
-from tests.test_api import hub_vit
+from tests.test_users_models import hub_vit
 
 BARE = """
 class Mine:
