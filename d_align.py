@@ -688,6 +688,7 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
+SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
 SKEW_PACE, SKEW_PULL = (
     0.5,
     0.25,
@@ -746,7 +747,8 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
-    shift = skew = belief = runs = mean.new_zeros(())
+    skew = belief = runs = mean.new_zeros(())
+    shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift, look = doubt.clamp(max=1), recency(probes) @ probes
@@ -824,13 +826,15 @@ class Window:
         return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
 
     def estimates(self) -> dict[str, float]:
-        return {key: float(self.memory[key]) for key in ("shift", "skew") if key in self.memory}
+        probed = len(self.memory.get("probes", ())) > 0
+        return {key: float(self.memory[key]) for key in ("shift", "skew") if probed}
 
-    def schedule(self, count: int) -> tuple[float, float]:
+    def schedule(self, count: int) -> list[float]:
         """For a step on so many images: its share of the rates, and the pull to the source."""
-        size, (shift, skew) = min(count / ENOUGH, 1), self.estimates().values()
+        size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
+        pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
-        return math.sqrt(size) * (1 - SKEW_PACE * skew), size * min(pull, 1)
+        return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 
     def gather(self, *columns: Tensor) -> list[Tensor]:
         """Images and their targets, once GROUP of them have come; until then, nothing."""
@@ -888,13 +892,12 @@ class Stabiliser(Window):
         logits, target, prior = self.observe(raw[:count], raw[count:])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
         views = torch.stack(seen.views, 1)[:count]
-        if group := self.gather(
-            x, target, prior, scores, seen.features[:count], views, logits - prior
-        ):
+        offers = seen.features[:count], logits - prior, views
+        if group := self.gather(x, target, prior, scores, *offers):
             if tta.learns:
                 self.learn(tta, *group[:4])
             if c.cora:
-                self.align(tta, group[4], group[6], [*group[5].unbind(1)])
+                self.align(tta, *group[4:])
         if c.align_prompt and c.cora:
             tta.fit(moments(tta.network(tta.prompted(x, second=True)).features)[1])
         if c.second_pass:
@@ -903,28 +906,29 @@ class Stabiliser(Window):
 
     def learn(self, tta: DAlign, x: Tensor, target: Tensor, prior: Tensor, scores: Tensor) -> None:
         """Stage 1, with ECL's direction reversed. The prior is given, so that it is not learned."""
-        c, x, (pace, pull) = self.config, tta.prompted(x), self.schedule(len(x))
-        shares = (0, *c.masks) if c.erl_weight else c.masks
-        views = [tta.network.masked(x, scores, share) + prior for share in shares]
-        losses = {"ecl": torch.stack([reverse_kl(view, target) for view in views]).mean()}
-        if c.erl_weight:
-            losses["erl"] = erl(views, c.margin)
-        (losses["ecl"] + c.erl_weight * losses.get("erl", 0)).backward()
-        if tta.finite(views[0]):
-            tta.descend(pace)
-            tta.losses = {name: loss.detach() for name, loss in losses.items()}
-            with torch.no_grad():
-                torch._foreach_lerp_(tta.weights, tta.starts, pull)
+        c, (pace, pull) = self.config, self.schedule(len(x))
+        if pace:
+            x, shares = tta.prompted(x), (0, *c.masks) if c.erl_weight else c.masks
+            views = [tta.network.masked(x, scores, share) + prior for share in shares]
+            losses = {"ecl": torch.stack([reverse_kl(view, target) for view in views]).mean()}
+            if c.erl_weight:
+                losses["erl"] = erl(views, c.margin)
+            (losses["ecl"] + c.erl_weight * losses.get("erl", 0)).backward()
+            if tta.finite(views[0]):
+                tta.descend(pace)
+                tta.losses = {name: loss.detach() for name, loss in losses.items()}
+        with torch.no_grad():
+            torch._foreach_lerp_(tta.weights, tta.starts, pull)
 
     @torch.no_grad()
-    def align(self, tta: DAlign, features: Tensor, logits: Tensor, views: list[Tensor]) -> None:
+    def align(self, tta: DAlign, features: Tensor, logits: Tensor, views: Tensor) -> None:
         """Stage 2 on the window. The bank holds centred features, so all domains' entries agree."""
         c, memory = self.config, self.memory
         window = torch.cat([memory.get("features", features[:0]), features])
         memory["features"] = window = window[-max(c.window, len(features)) :]
         tta.mean, rows = moments(window, recency(window))
         tta.bank = tta.bank._replace(scores=tta.bank.scores + AGEING)
-        tta.remember(features - tta.mean, logits, views)
+        tta.remember(features - tta.mean, logits, [*views.unbind(1)])
         if c.align_steps:
             tta.w.copy_(solve_alignment(rows, tta.bank.moments()[1]))
 

@@ -684,6 +684,7 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
+SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
 SKEW_PACE, SKEW_PULL = (
     0.5,
     0.25,
@@ -742,7 +743,8 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
-    shift = skew = belief = runs = mean.new_zeros(())
+    skew = belief = runs = mean.new_zeros(())
+    shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift, look = doubt.clamp(max=1), recency(probes) @ probes
@@ -820,13 +822,15 @@ class Window:
         return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
 
     def estimates(self) -> dict[str, float]:
-        return {key: float(self.memory[key]) for key in ("shift", "skew") if key in self.memory}
+        probed = len(self.memory.get("probes", ())) > 0
+        return {key: float(self.memory[key]) for key in ("shift", "skew") if probed}
 
-    def schedule(self, count: int) -> tuple[float, float]:
+    def schedule(self, count: int) -> list[float]:
         """For a step on so many images: its share of the rates, and the pull to the source."""
-        size, (shift, skew) = min(count / ENOUGH, 1), self.estimates().values()
+        size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
+        pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
-        return math.sqrt(size) * (1 - SKEW_PACE * skew), size * min(pull, 1)
+        return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 
     def gather(self, *columns: Tensor) -> list[Tensor]:
         """Images and their targets, once GROUP of them have come; until then, nothing."""
@@ -885,9 +889,9 @@ class Stabiliser(Window):
             if self.learns and (group := self.gather(x, target, prior)):
                 (x, target, prior), (pace, pull) = group, self.schedule(len(group[0]))
                 lesson = Lesson(x, target, prior, pace)
-        if self.learns and lesson and tta.step(lesson, rng):
+        if self.learns and lesson and (not lesson.pace or tta.step(lesson, rng)):
             with torch.no_grad():
-                torch._foreach_lerp_(tta.weights, tta.sources, pull)
+                torch._foreach_lerp_(tta.weights + tta.averages, tta.sources * 2, pull)
         return logits if tta.steps else raw, True  # the first prediction is the source's
 
     def observe_scenes(self, shares: Tensor) -> Tensor:
@@ -938,10 +942,9 @@ class Stabiliser(Window):
         draws.flatten(1)[:, :LEADING] = 1
         if not self.drops:
             return tokens * (draws >= self.config.mask)[..., None]
-        kept = draws.argsort(dim=1, descending=True, stable=True)
-        return tokens.take_along_dim(
-            kept[:, : math.ceil((1 - self.config.mask) * kept.shape[1]), None], 1
-        )
+        count = math.ceil((1 - self.config.mask) * tokens.shape[1])
+        kept = draws.argsort(dim=1, descending=True, stable=True)[:, :count]
+        return tokens.take_along_dim(kept[..., None], 1)
 
 
 def has_class_token(model: nn.Module) -> bool:
@@ -953,9 +956,8 @@ class Correction(MoASEPP):
     """The stabiliser's correction alone, on any classifier: a baseline that learns nothing."""
 
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
-        super().__init__(
-            model, config, **overrides | {"moe": False, "norm_lr": 0, "backbone_lr": 0}
-        )
+        off = dict.fromkeys(["moe", "norm_lr", "backbone_lr"], False)
+        super().__init__(model, config, **overrides | off)
 
 
 class CpuKernels(TorchFunctionMode):
