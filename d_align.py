@@ -49,7 +49,7 @@ class Config:
     image_prompt: bool = False  # P_MConA
     align_prompt: bool = False  # P_CorA; it needs the second pass
     fr: bool = False  # off: the bank scores by entropy alone
-    cora: bool = True  # off: no bank and no alignment
+    cora: bool = False  # off: no bank and no alignment
     # Correlation alignment (Section 3.2)
     masks: tuple[float, ...] = (0.2,)  # m_1, m_2, ...: the shares of patches dropped
     fr_weight: float = 5.0  # a sample's score is entropy + fr_weight * FR
@@ -93,7 +93,7 @@ class Config:
         if benchmark not in PAPER:
             raise ValueError(f"no paper recipe for {benchmark!r}; choose from {', '.join(PAPER)}")
         return cls(
-            image_prompt=True, align_prompt=True, fr=True, second_pass=True,
+            image_prompt=True, align_prompt=True, fr=True, cora=True, second_pass=True,
             masks=(0.1, 0.2), bank_size=PAPER[benchmark], bank_ready=0.6, fusion=0.7,
             norm_lr=1e-3, erl_weight=1.0, window=0, skew_limit=0.0, sharpen=0.0, pull=0.0,
         )  # fmt: skip
@@ -454,7 +454,7 @@ class CorA(DAlign):
 
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         off = dict.fromkeys(["norm_lr", "image_prompt", "align_prompt", "second_pass"], False)
-        super().__init__(model, config, **overrides | off)
+        super().__init__(model, config, **overrides | off | {"cora": True})
 
 
 # Plumbing

@@ -55,7 +55,8 @@ GRIDS: dict[str, Grid] = {
         ("correction", {}),
     ],
     "dalign-stable": [
-        *without("dalign", "cora", "norm_lr", "skew_limit", "sharpen", "pull"),
+        *without("dalign", "skew_limit", "sharpen", "pull"),
+        ("dalign", {"cora": True}),
         ("dalign", {"masks": (0.0,)}),
         ("correction", {}),
     ],

@@ -30,6 +30,7 @@ OURS = {
     "moase-paper": lambda m, **k: MoASEPP(m, moase_pp.Config.moase("cifar10"), **k),
     "correction": Correction,
     "dalign": DAlign,
+    "dalign-whole": lambda m, **k: DAlign(m, cora=True, fr=True, image_prompt=True, **k),
     "dalign-paper": lambda m, **k: DAlign(m, d_align.Config.paper("imagenet"), bank_ready=0.2, **k),
     "cora": CorA,
 }

@@ -24,6 +24,7 @@ SMALL = {"img_size": 32, "patch_size": 8, "num_classes": 5, "embed_dim": 16, "de
 RECIPES = {
     "moasepp": MoASEPP,
     "dalign": DAlign,
+    "dalign-cora": lambda m, **k: DAlign(m, cora=True, **k),
     "moasepp-paper": lambda m, **k: MoASEPP(m, moase_pp.Config.paper("imagenet"), ema=0.5, **k),
     "dalign-paper": lambda m, **k: DAlign(m, d_align.Config.paper("imagenet"), bank_ready=0.2, **k),
 }
