@@ -237,7 +237,7 @@ class DAlign(nn.Module):
             cast_frozen(model)
         self.stabiliser = Stabiliser(c) if c.window else None
         if c.compile:
-            model.compile()
+            model.compile(dynamic=False)
         self.eval().reset()
 
     @torch.inference_mode(False)

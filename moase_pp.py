@@ -355,7 +355,7 @@ class MoASEPP(nn.Module):
         self.sources = [self.student.get_parameter(name).detach().clone() for name in self.rates]
         self.first_policy = copy.deepcopy(self.policy.state_dict())
         for network in (self.student, self.teacher) if c.compile else ():
-            network.compile()
+            network.compile(dynamic=False)
         self.eval().reset()
 
     @torch.inference_mode(False)

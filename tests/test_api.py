@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+from functools import partial
 
 import pytest
 import timm
@@ -186,7 +187,7 @@ def test_only_a_few_values_a_step_leave_the_device(make):
 def test_the_compiled_model_gives_the_same_logits(name, monkeypatch):
     whole = name != "moasepp"  # its masked view draws from a generator, which splits the graph
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend="eager", fullgraph=whole))
+    monkeypatch.setattr(torch, "compile", partial(compile_, backend="eager", fullgraph=whole))
     torch.compiler.reset()
     compiled, plain = (
         OURS[name](vit(depth=1), compile=flag, precision="fp32") for flag in (True, False)
