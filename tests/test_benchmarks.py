@@ -138,20 +138,27 @@ def test_imagenets_paper_preset_is_the_published_protocol(planned, monkeypatch):
     assert published("--normalize", "half") == [None] * 3
 
 
-def test_acdc_in_its_own_layout(capsys, monkeypatch):
-    assert "acdc.vision.ee.ethz.ch" in failure(eval_acdc.main)
+def write_acdc(root):
+    """One scene a condition, and a small SegFormer in the folder b0."""
     for condition in ("fog", "night", "rain", "snow"):
         stem = f"{condition}/train/GOPR1/GOPR1_frame_000001"
-        write_image(f"ACDC/rgb_anon/{stem}_rgb_anon.png", (72, 128))
-        write_image(f"ACDC/rgb_anon/{stem}_rgb_ref_anon.png".replace("train", "train_ref"))
-        write_image(f"ACDC/gt/{stem}_gt_labelIds.png")
+        write_image(f"{root}/ACDC/rgb_anon/{stem}_rgb_anon.png", (72, 128))
+        write_image(
+            f"{root}/ACDC/rgb_anon/{stem}_rgb_ref_anon.png".replace("/train/", "/train_ref/")
+        )
+        write_image(f"{root}/ACDC/gt/{stem}_gt_labelIds.png")
         Image.fromarray(np.eye(72, 128, dtype=np.uint8) * 18).save(
-            f"ACDC/gt/{stem}_gt_labelTrainIds.png"
+            f"{root}/ACDC/gt/{stem}_gt_labelTrainIds.png"
         )
     config = segformer().config
     config.num_labels = 19
     transformers.SegformerForSemanticSegmentation(config).save_pretrained("b0")
     transformers.SegformerImageProcessor().save_pretrained("b0")
+
+
+def test_acdc_in_its_own_layout(capsys, monkeypatch):
+    assert "acdc.vision.ee.ethz.ch" in failure(eval_acdc.main)
+    write_acdc(".")
     flags = ["--data-dir", ".", "--model", "b0", "--size", "64"]
     eval_acdc.main([*flags, "--method", "tent", "cotta", "moasepp", "--rounds", "2", "--figures"])
     assert (
