@@ -63,7 +63,7 @@ class Config:
     tie_break: float = 0.0  # std of the student's second expert layers at the start
     # DA-OPD (Section 5)
     opd: bool = True  # off: plain MoASE
-    policy: bool = False  # off: strengths are uniform, and the stable recipe only masks
+    policy: bool = False  # off: strengths are uniform, and a stable classifier only masks
     views: int = 1  # V
     temperature: float = 1.0  # T
     opd_weight: float = 1.0  # omega in Eq. 15
@@ -858,7 +858,7 @@ LEADING = 2  # tokens that a view always keeps, since heads read them: class and
 # Segmentation. Pixels are never an even mix of classes, and they confirm each other's errors.
 SCENE = 8  # a scene counts as this many images of the window
 SCENE_CORRECTION, SCENE_FLOOR = 0.4, 0.01  # logits lose 0.4 log(their class's share + 0.01)
-SCENE_PACE, SCENE_PULL = 0.8, 4  # times the rates, and times `pull`
+SCENE_PACE, SCENE_PULL = 0.45, 4  # times the rates, and times `pull`
 
 
 class Stabiliser(Window):
@@ -915,7 +915,7 @@ class Stabiliser(Window):
     ) -> tuple[Tensor, Tensor]:
         """The student's logits on a masked view, and their target."""
         x, target = lesson.x, lesson.target
-        if self.config.policy:
+        if self.config.policy or target.ndim == 4:  # scenes drift less with the augmenter
             x, theta = augment(x, strength, tta.scale, rng)
             target = warp(target, theta)
         if self.drops is None:
