@@ -115,7 +115,6 @@ VIDA = {"restore": 0.1, "threshold": 0.05, "adapter_ema": 0.999, "views": 10}
         (tent.Tent, "imagenet", {"optimizer": "sgd", "lr": 1e-4}),
         (tent.Tent, "acdc", {"optimizer": "adam", "lr": 6e-5 / 8}),
         (tent.Tent, "clip", {"optimizer": "adam", "lr": 1e-4}),
-        (tent.Tent, "clip-cifar", {"optimizer": "adam", "lr": 1e-3}),
         (cotta.CoTTA, "cifar10", CIFAR | COTTA | {"lr": 1e-3}),
         (cotta.CoTTA, "cifar100", CIFAR | COTTA | {"lr": 3e-4}),
         (cotta.CoTTA, "imagenet", IMAGENET | {"lr": 1e-4, "restore": 0.001, "confidence": 0.1}),

@@ -19,7 +19,6 @@ class Config(base.Config):
         "imagenet": {"optimizer": "sgd", "lr": 1e-4},
         "acdc": {"lr": 7.5e-6},
         "clip": {"lr": 1e-4},
-        "clip-cifar": {"lr": 1e-3},  # CIFAR-10, 10.1 and 100
     }
 
 
