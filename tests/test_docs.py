@@ -117,7 +117,7 @@ def test_the_page_runs(page, stand_ins, monkeypatch, capsys):
         if language == "sh":
             run(text)
             printed = capsys.readouterr().out
-            assert text.startswith("sed ") or re.search(r"\d\.\d|\| \d", printed), text
+            assert text.startswith("sed ") or re.search(r"\d\.\d|\| +\d", printed), text
             continue
         with monkeypatch.context() as patch:
             patch.setattr(

@@ -12,7 +12,7 @@ from ctta_eval.results import mean_score, read
 from d_align import DAlign
 from tests.conftest import inputs, trained_vit
 
-NAMES = ["Source", "MoASE++ (stable, ours)", "D-Align (stable, ours)"]
+NAMES = ["Source", "MoASE++ (stable, ours)", "D-Align (stable, ours, cora=True)"]
 
 
 def test_eq_26_and_27():
@@ -38,7 +38,7 @@ def test_figures_are_drawn(run, monkeypatch):
     monkeypatch.setattr(
         figures, "save", lambda f, path: drawn.update({path.stem.split("-")[-1]: f})
     )
-    run("--method", "moasepp", "dalign", "--figures", "--rounds", "2")
+    run("--method", "moasepp", "dalign", "--figures", "--rounds", "2", "--set", "cora=True")
     assert drawn.keys() == {"curve", "cost", "shift", "routing", "cam", "bank", "masks"}
     found = [
         read(next(Path("results").glob(f"{m}-*.json"))) for m in ("source", "moasepp", "dalign")
