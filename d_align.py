@@ -480,7 +480,7 @@ class Tap(TorchFunctionMode):
             self.attention = lambda: saliency(args[0], args[1], kwargs.get("attn_mask"))
         elif func is F.multi_head_attention_forward:  # tokens come first here
             weights = kwargs | {"need_weights": True, "average_attn_weights": True}
-            attend = partial(func, args[0][:1], *args[1:], **weights)
+            attend: Callable[[], Any] = partial(func, args[0][:1], *args[1:], **weights)
             self.attention = lambda: attend()[1][:, 0].float()
         return func(*args, **kwargs)
 
@@ -689,10 +689,7 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
 SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
-SKEW_PACE, SKEW_PULL = (
-    0.5,
-    0.25,
-)  # a skewed stream is learned more slowly, and forgotten sooner
+SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 TINY = 1e-9
 
 

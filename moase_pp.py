@@ -685,10 +685,7 @@ SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, s
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
 SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
-SKEW_PACE, SKEW_PULL = (
-    0.5,
-    0.25,
-)  # a skewed stream is learned more slowly, and forgotten sooner
+SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 TINY = 1e-9
 
 
