@@ -67,7 +67,7 @@ def time_methods(source: models.Source, sweep: methods.Sweep, steps: int) -> lis
             times.append((seconds(device, forward, x), seconds(device, tta, x)))
         # Means, so that work which a method does only now and then counts.
         plain, step = map(statistics.fmean, zip(*times[WARM_UP:], strict=True))
-        figures = f"{len(x) / step:.1f}", f"{step / plain:.2f}", f"{devices.peak(device) / 1e9:.1f}"
+        figures = f"{len(x) / step:.2f}", f"{step / plain:.2f}", f"{devices.peak(device) / 1e9:.1f}"
         table.append([results.label(run.describe()), *figures])
         del tta
     return table
