@@ -672,7 +672,7 @@ def copy_all(weights: list[Any], values: list[Tensor]) -> None:
 # Not in the paper: the stable recipe and faster CPU kernels. All that follows can be deleted.
 
 # The correction
-PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown cut into 3 x 3 tiles and scrambled
+PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown scrambled: by tiles, or else by phases
 BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
 MISFIT = 0.04  # the unevenness that a bias leaves behind, for each probes' mean in it
 # Ramps: where each effect starts and where it is full. The first two are shares of `skew_limit`.
@@ -689,7 +689,7 @@ SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and f
 TINY = 1e-9
 
 
-def scramble(x: Tensor, rng: Generator) -> Tensor:
+def scramble_tiles(x: Tensor, rng: Generator) -> Tensor:
     """Probes: images upside down with their tiles shuffled. The look stays, and the class goes."""
     height, width = (side // TILES for side in x.shape[2:])
     probes, order = x.flip(2), torch.randperm(TILES**2, generator=rng, device=x.device)
@@ -697,6 +697,15 @@ def scramble(x: Tensor, rng: Generator) -> Tensor:
     tiles = area.unflatten(3, (TILES, width)).unflatten(2, (TILES, height)).transpose(3, 4)
     tiles.copy_(tiles.flatten(2, 3)[:, :, order].view(tiles.shape))
     return probes
+
+
+def scramble_phases(x: Tensor, rng: Generator) -> Tensor:
+    """Probes with random Fourier phases: no seams, which on plain images look like a class."""
+    noise = torch.randn(len(x), 1, *x.shape[2:], generator=rng, device=x.device)
+    turns = torch.fft.rfft2(noise).sgn()
+    turns[..., 0, 0] = 1  # the mean colour stays
+    probes = torch.fft.irfft2(torch.fft.rfft2(x) * turns, x.shape[2:])
+    return probes.clamp(x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True))
 
 
 def recency(rows: Tensor) -> Tensor:
@@ -713,6 +722,20 @@ def agreement(logits: Tensor, pairs: Tensor) -> Tensor:
     """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as twins do."""
     p = logits.softmax(1) - 1 / logits.shape[1]
     return recency(p) @ (p * (pairs @ p)).sum(1) / (recency(p) @ p.square().sum(1) + TINY)
+
+
+def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """The part of the mean logits that the probes explain, and its share of their own mean.
+
+    The two kinds of probe alternate. Either may mislead, so the best fit of each and both counts.
+    """
+    kinds = probes[::2], probes[1::2], probes
+    looks = torch.stack([recency(rows) @ rows for rows in kinds if len(rows)])
+    bounds = (BIAS_SLOPE * (shift - onset).relu() for onset in BIAS_ONSETS)
+    shares = (looks @ mean / (looks.square().sum(1) + TINY)).clamp(*bounds)
+    biases = shares[:, None] * looks
+    best = (mean - biases).square().sum(1).argmin(0, keepdim=True)
+    return biases[best][0], shares[best][0]
 
 
 class Estimate(NamedTuple):
@@ -744,14 +767,13 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
     shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
-        shift, look = doubt.clamp(max=1), recency(probes) @ probes
-        bounds = (BIAS_SLOPE * (shift - onset).relu() for onset in BIAS_ONSETS)
-        share = (mean @ look / (look @ look + TINY)).clamp(*bounds)
-        crowding = agreement(logits - share * look, everyone)
-        runs = agreement(logits - share * look, near) - crowding
+        shift = doubt.clamp(max=1)
+        probed, share = probed_bias(mean, probes, shift)
+        crowding = agreement(logits - probed, everyone)
+        runs = agreement(logits - probed, near) - crowding
         uneven = (crowding + runs / 2 + agreement(logits - mean, everyone)) / skew_limit
         skew, belief = ramp(uneven - MISFIT * share, *SKEW_RAMP), ramp(uneven, *PRIOR_RAMP)
-        bias, runs = bias.lerp(share * look, skew), ramp(runs, *RUN_RAMP)
+        bias, runs = bias.lerp(probed, skew), ramp(runs, *RUN_RAMP)
 
     trust = min(count / ENOUGH, 1)
     scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew + belief - 1))
@@ -790,8 +812,13 @@ class Window:
         self.waiting: list[list[Tensor]] = []
 
     def probes(self, x: Tensor, rng: Generator) -> Tensor:
-        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
-        return scramble(chosen, rng) if self.config.skew_limit else x[:0]
+        if not self.config.skew_limit:
+            return x[:0]
+        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY].clone()
+        for turn, scramble in enumerate((scramble_tiles, scramble_phases)):
+            if len(images := chosen[(turn + math.ceil(self.seen / PROBE_EVERY)) % 2 :: 2]):
+                images.copy_(scramble(images, rng))
+        return chosen
 
     def observe(self, raw: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Take in a batch's logits and its probes'. Returns predictions, targets and log priors."""

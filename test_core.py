@@ -505,11 +505,46 @@ def test_the_correction_favours_no_class_and_no_level(module, seed, classes, cou
 
 @both
 @given(seeds, st.integers(2, 20), st.integers(2, 20))
-def test_a_probe_holds_its_images_pixels(module, seed, height, width):
+def test_a_tile_probe_holds_its_images_pixels(module, seed, height, width):
     x = images(2, seed, (height, width))
-    probes = module.scramble(x, rng(seed))
+    probes = module.scramble_tiles(x, rng(seed))
     assert_close(probes.flatten(2).sort()[0], x.flatten(2).sort()[0])
     assert not torch.equal(probes, x) and torch.equal(x, images(2, seed, (height, width)))
+
+
+@both
+@given(seeds, st.integers(6, 20), st.integers(6, 20))
+def test_a_phase_probe_holds_its_images_spectrum(module, seed, height, width):
+    x = images(2, seed, (height, width))
+    x[..., 0, :2] = torch.tensor([-50.0, 50.0])  # a range so wide that nothing is clipped
+    probes = module.scramble_phases(x, rng(seed))
+    assert_close(torch.fft.fft2(probes).abs(), torch.fft.fft2(x).abs(), atol=1e-2, rtol=1e-3)
+    assert_close(probes.mean((2, 3)), x.mean((2, 3)), atol=1e-4, rtol=0)
+    assert not torch.allclose(probes, x, atol=1)
+
+
+@both
+@pytest.mark.parametrize("batch", [1, 3, 7, 40])
+def test_the_kinds_of_probe_alternate_at_any_batch_size(module, batch):
+    window, x, tiled = module.Window(module.Config()), images(40, 0, (9, 9)), []
+    for part in x.split(batch):
+        probes = window.probes(part, rng(0))
+        window.observe(randn(len(part), 4), randn(len(probes), 4))
+        tiled += [bool(torch.isin(probe, part).all()) for probe in probes]
+    assert tiled == [True, False] * 4
+
+
+@both
+@pytest.mark.parametrize("misleading", [0, 1])
+def test_a_misleading_kind_of_probe_does_not_turn_a_shift_into_skew(module, misleading):
+    labels = torch.randperm(128, generator=rng(0)) % 8
+    bias = 3 * F.one_hot(torch.tensor(0), 8)
+    logits = 0.5 * randn(128, 8) + 2 * F.one_hot(labels, 8) + bias
+    probes = 0.5 * randn(24, 8, seed=1) + bias
+    probes[misleading::2] = probes[misleading::2].roll(1, 1)  # these look like another class
+    window = module.Window(module.Config())
+    assert accuracy(logits, labels) < 0.3
+    assert accuracy(window.observe(logits, probes)[0], labels) > 0.85
 
 
 @both
