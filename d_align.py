@@ -152,9 +152,11 @@ class Bank(NamedTuple):
         new = features[(index - size).clamp(min=0)]
         return Bank(torch.where((index < size)[..., None], old, new), best)
 
-    def ready(self, share: float) -> Tensor:
+    def ready(self, share: float, masked: int = 0) -> Tensor:
+        """Whether this share of the classes is full, leaving out those that the model masks."""
         filled = self.scores.isfinite()
-        return (filled.all(1).float().mean() >= share - EPSILON) & (filled.sum() > 1)
+        full = filled.all(1).sum() / (len(filled) - masked)
+        return (full >= share - EPSILON) & (filled.sum() > 1)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         filled = self.scores.isfinite().flatten()
@@ -248,7 +250,8 @@ class DAlign(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             if len(x) and not self.sizes:
                 seen = self.network(x[:1])
-                self.build(*x.shape[1:], seen.views[0].shape[1], seen.features.shape[1])
+                classes, masked = seen.views[0].shape[1], int((seen.views[0] < MASKED).sum())
+                self.build(*x.shape[1:], classes, seen.features.shape[1], masked=masked)
             if not len(x):
                 return self.predict(x)
             logits = self.stabiliser.adapt(self, x) if self.stabiliser else self.step(x)
@@ -295,10 +298,13 @@ class DAlign(nn.Module):
             scores += self.config.fr_weight * resilience(views)
         self.bank = self.bank.add(features, logits.argmax(1), scores)
 
+    def ready(self) -> Tensor:
+        return self.bank.ready(self.config.bank_ready, self.masked_classes)
+
     def fit(self, rows: Tensor) -> None:
         """Descend Eq. 9 in W. The first step also reaches the alignment prompt, through `rows`."""
         c, source = self.config, self.bank.moments()[1]
-        covariance, ready = source.T @ source, self.bank.ready(c.bank_ready) * (len(rows) > 1)
+        covariance, ready = source.T @ source, self.ready() * (len(rows) > 1)
         for i in range(c.align_steps):
             loss = ready * cora_loss(rows.detach() if i else rows, self.w, covariance)
             loss.backward(inputs=[self.w, *self.align_prompt])
@@ -310,7 +316,7 @@ class DAlign(nn.Module):
             return None
         if self.stabiliser:
             return self.stabiliser.fusion(self)
-        alpha = self.config.fusion * self.bank.ready(self.config.bank_ready)
+        alpha = self.config.fusion * self.ready()
         return Fusion(mu_t=self.mean, w=self.w, mu_s=self.bank.moments()[0], alpha=alpha)
 
     # The rest of the class is bookkeeping.
@@ -376,10 +382,11 @@ class DAlign(nn.Module):
         if self.stabiliser:
             self.stabiliser.load({}, self.device)
 
-    def build(self, *sizes: int) -> None:
+    def build(self, *sizes: int, masked: int = 0) -> None:
         """Make the parts whose sizes only the first batch tells."""
         c, rng = self.config, Generator().manual_seed(self.config.seed)
         channels, height, width, _, d = self.sizes = sizes
+        self.masked_classes = masked  # which the model never predicts
         a = torch.zeros(2, channels, height, c.prompt_rank)
         b = torch.randn(2, channels, c.prompt_rank, width, generator=rng)
         values = a[0], b[0], a[1], b[1], torch.eye(d)
@@ -398,7 +405,8 @@ class DAlign(nn.Module):
         """Empty the bank and start W again, as the authors' code does at each new domain."""
         if self.sizes:
             classes, d = self.sizes[-2:]
-            slots = classes, self.config.bank_size or max(SLOTS // classes, 1)
+            live = max(classes - self.masked_classes, 1)
+            slots = classes, self.config.bank_size or max(SLOTS // live, 1)
             self.bank = Bank(self.w.new_zeros(*slots, d), self.w.new_full(slots, math.inf))
             copy_all([self.w], self.starts[-1:])
             self.optimizer.state.pop(self.w, None)
@@ -411,6 +419,7 @@ class DAlign(nn.Module):
         if self.sizes:
             state |= {"weights": [p.detach() for p in self.weights], "bank": [*self.bank]}
             state |= {"optimizer": self.optimizer.state_dict(), "mean": self.mean}
+            state["masked_classes"] = self.masked_classes
         return copy.deepcopy(state | (self.stabiliser.state() if self.stabiliser else {}))
 
     @torch.inference_mode(False)
@@ -424,7 +433,7 @@ class DAlign(nn.Module):
             state["memory"] = {"features": features}
         *norms, _, _, _, _, _ = state["weights"]  # the rest are two prompts and W
         copy_all(self.norms, norms)
-        self.build(*state["sizes"])
+        self.build(*state["sizes"], masked=state.get("masked_classes", 0))
         copy_all(self.weights, state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.bank = Bank(*(t.to(self.device) for t in state["bank"]))
@@ -959,7 +968,7 @@ class Stabiliser(Window):
     def fusion(self, tta: DAlign) -> Fusion:
         """It leaves the mean to the correction, and fades as the classes grow uneven."""
         c, mean = self.config, cast(Tensor, tta.mean)
-        alpha = c.fusion * tta.bank.ready(c.bank_ready) * (1 - self.memory["skew"])
+        alpha = c.fusion * tta.ready() * (1 - self.memory["skew"])
         return Fusion(mu_t=mean, w=tta.w, mu_s=mean, alpha=alpha)
 
 

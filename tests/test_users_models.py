@@ -178,3 +178,16 @@ def test_masked_classes_stay_out_and_the_rest_adapt(make, off):
     subset = adapted(make, Wrapped(lambda logits: logits[:, ::2]))
     assert (ours[:, 1::2] < -1e8).all()
     assert_close(ours[:, ::2], subset, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("config", [d_align.Config(cora=True), d_align.Config.paper("imagenet")])
+def test_alignment_starts_when_most_classes_are_masked(config):
+    mask = torch.tensor([0, -math.inf, 0, -math.inf, -math.inf])
+    model, x = Wrapped(lambda logits: logits + mask), shapes(128, 7)[0]
+    tta, resumed = (DAlign(model, config, bank_size=2, precision="fp32") for _ in range(2))
+    for batch in x.split(32):
+        tta(batch)
+    assert tta.ready()
+    resumed.load_state_dict(tta.state_dict())
+    assert resumed.ready()
+    assert_close(resumed.predict(x), tta.predict(x))
