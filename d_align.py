@@ -70,7 +70,7 @@ class Config:
     window: int = 128  # the images from which it estimates; 0: no stabiliser
     skew_limit: float = 0.7  # higher takes more streams for even; 0: the classes are even
     sharpen: float = 0.5  # temperature of the target; 0: as it is
-    pull: float = 0.02  # the share by which weights return to the source, an update
+    pull: float = 0.02  # the share by which weights return to the source, an update; 0: never
     # Running
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = False
@@ -688,6 +688,8 @@ def copy_all(weights: list[Any], values: list[Tensor]) -> None:
 PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown scrambled: by tiles, or else by phases
 BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
 MISFIT = 0.04  # the unevenness that a bias leaves behind, for each probes' mean in it
+HISTORY = 1000  # images. The mix of classes tends to outlast a shift, so its average over so many
+DOUBT = 0.1  # counts, as far as this from the window's, for each probes' mean in the bias
 # Ramps: where each effect starts and where it is full. The first two are shares of `skew_limit`.
 SKEW_RAMP, PRIOR_RAMP, RUN_RAMP = (0.0, 0.115), (0.015, 0.285), (0.01, 0.1)
 RUN = 6  # images; the reach of the prior that follows runs of one class
@@ -699,6 +701,10 @@ GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
 SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
+# Forgetting
+OCTAVES, GRAIN = 4, 1e-6  # a look is the log energy of the edges at so many scales, plus GRAIN
+NEW_LOOK, JITTER = 2.0, 4e-3  # standard deviations from the window's looks; their least variance
+HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
 TINY = 1e-9
 
 
@@ -754,6 +760,7 @@ def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Te
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
+    unevenness: Tensor  # of this window alone
     scale: Tensor  # (C,) multiplies centred logits,
     offset: Tensor  # (C,) and this is added to them
     level: Tensor  # (C,) their mean after that
@@ -761,11 +768,12 @@ class Estimate(NamedTuple):
     prior: Tensor  # (n, C) and of each image's, which also follows its neighbours
 
 
-def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
+def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | None) -> Estimate:
     """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
 
     Both move the mean logits, but a probe shows only the shift's bias. What that leaves
     unexplained is the stream's own mix of classes, whose log is added back as a prior.
+    `usual` is the average unevenness of the windows before.
     """
     (count, classes), weights = logits.shape, recency(logits)
     mean = weights @ logits
@@ -776,7 +784,7 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
-    skew = belief = runs = mean.new_zeros(())
+    skew = belief = runs = now = mean.new_zeros(())
     shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
@@ -784,7 +792,9 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
         probed, share = probed_bias(mean, probes, shift)
         crowding = agreement(logits - probed, everyone)
         runs = agreement(logits - probed, near) - crowding
-        uneven = (crowding + runs / 2 + agreement(logits - mean, everyone)) / skew_limit
+        now = (crowding + agreement(logits - mean, everyone)) / skew_limit
+        steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
+        uneven = steady + runs / 2 / skew_limit
         skew, belief = ramp(uneven - MISFIT * share, *SKEW_RAMP), ramp(uneven, *PRIOR_RAMP)
         bias, runs = bias.lerp(probed, skew), ramp(runs, *RUN_RAMP)
 
@@ -796,7 +806,29 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float) -> Estimate:
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
         mix = trust * belief * PRIOR_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * (near @ p + RUN_FLOOR / classes).log()
-    return Estimate(shift, skew, scale, offset, weights @ logits, mix, prior)
+    return Estimate(shift, skew, now, scale, offset, weights @ logits, mix, prior)
+
+
+def looks_of(x: Tensor) -> Tensor:
+    """(B, OCTAVES). Noise, blur and contrast move these far more than an image's class does."""
+    energies = []
+    for _ in range(OCTAVES):
+        down, across = (x.diff(dim=dim).square_().sum((1, 2, 3)) for dim in (2, 3))
+        energies.append((down + across) / x[0].numel())
+        x = F.avg_pool2d(x, 2, ceil_mode=True)
+    return (torch.stack(energies, 1) + GRAIN).log()
+
+
+def novelty(looks: Tensor, earlier: Tensor) -> Tensor:
+    """The Mahalanobis distance of the mean look from the earlier ones."""
+    gap, rows = looks.mean(0) - earlier.mean(0), earlier - earlier.mean(0)
+    covariance = rows.T @ rows / len(rows) + JITTER * torch.eye(len(gap), device=gap.device)
+    return (gap @ torch.linalg.solve_ex(covariance, gap)[0]).sqrt()
+
+
+def spread(logits: Tensor) -> Tensor:
+    """How far apart the images' centred logits (B, C) lie. A shift draws them together."""
+    return (logits - logits.mean(1, keepdim=True)).std(0).norm()
 
 
 class Affine(nn.Module):
@@ -843,7 +875,10 @@ class Window:
             rows = rows - rows.mean(1, keepdim=True)
             memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
         self.seen += len(raw)
-        shift, skew, *parts = estimate(memory["recent"], memory["probes"], c.skew_limit)
+        usual, rate = memory.get("usual"), min(len(raw) / min(self.seen, HISTORY), 1)
+        shift, skew, now, *parts = estimate(memory["recent"], memory["probes"], c.skew_limit, usual)
+        if len(memory["probes"]):
+            memory["usual"] = now if usual is None else usual.lerp(now, rate)
         scale, offset, level, mix, prior = (
             part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
             for part in parts
@@ -869,10 +904,29 @@ class Window:
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 
+    @torch.no_grad()
+    def forget(self, x: Tensor, model: Callable, weights: list[Any], sources: list[Tensor]) -> bool:
+        """On a new look, `model`'s weights return to the source unless they help. True if so."""
+        memory, x = self.memory, torch.cat([*(w[0] for w in self.waiting_like(x)), x])
+        if len(x) < GROUP or not self.config.pull:
+            return False
+        looks = looks_of(x)
+        earlier = memory.get("looks", looks[:0])
+        memory["looks"] = torch.cat([earlier, looks])[-max(self.config.window, ENOUGH) :]
+        if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
+            return False
+        learned, adapted = [w.clone() for w in weights], spread(model(x)[:, memory["live"]])
+        copy_all(weights, sources)
+        if helps := bool(adapted > HELPFUL * spread(model(x)[:, memory["live"]])):
+            copy_all(weights, learned)
+        return not helps
+
+    def waiting_like(self, x: Tensor) -> list[list[Tensor]]:
+        return [batch for batch in self.waiting if batch[0].shape[1:] == x.shape[1:]]
+
     def gather(self, *columns: Tensor) -> list[Tensor]:
         """Images and their targets, once GROUP of them have come; until then, nothing."""
-        self.waiting = [w for w in self.waiting if w[0].shape[1:] == columns[0].shape[1:]]
-        self.waiting.append([*columns])
+        self.waiting = [*self.waiting_like(columns[0]), [*columns]]
         if sum(len(w[0]) for w in self.waiting) < GROUP:
             return []
         batches, self.waiting = self.waiting, []
@@ -916,12 +970,19 @@ class Stabiliser(Window):
         """The prediction. None, with nothing changed, if the batch is not finite."""
         c, count = self.config, len(x)
         rng = Generator(x.device).manual_seed(hash((c.seed, tta.steps)))
-        with torch.no_grad():
-            both = tta.prompted(torch.cat([x, self.probes(x, rng)]))
-            seen = tta.network(both, c.masks if c.fr else ())
-            if not tta.finite(seen.views[0]):
-                return None
-            raw = tta.network.align(both, seen, tta.fusion())
+        both = torch.cat([x, self.probes(x, rng)])
+
+        @torch.no_grad()
+        def see(images: Tensor) -> Pass:
+            return tta.network(tta.prompted(images), c.masks if c.fr else ())
+
+        seen = see(both)
+        if not tta.finite(seen.views[0]):
+            return None
+        if tta.learns and self.forget(x, lambda x: see(x).views[0], tta.weights, tta.starts):
+            tta.optimizer.state.clear()
+            seen = see(both)
+        raw = tta.network.align(both, seen, tta.fusion())
         logits, target, prior = self.observe(raw[:count], raw[count:])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
         views = torch.stack(seen.views, 1)[:count]

@@ -548,6 +548,68 @@ def test_a_misleading_kind_of_probe_does_not_turn_a_shift_into_skew(module, misl
 
 
 @both
+def test_an_even_stream_stays_even_under_a_shift_that_the_probes_partly_miss(module):
+    def skew(*spells):
+        window = module.Window(module.Config())
+        for seed, (classes, margin, shown, missed) in enumerate(spells):
+            labels = torch.randint(classes, (40,), generator=rng(seed))
+            lean, rest = shown * randn(10, seed=1), missed * randn(10, seed=2)
+            logits = randn(40, 10, seed=seed + 3) + margin * F.one_hot(labels, 10) + lean + rest
+            window.observe(logits, randn(8, 10, seed=seed + 99) + lean)
+        return window.estimates()["skew"]
+
+    even, harsh, two = [(10, 4, 0, 0)] * 25, [(10, 2, 2, 0.8)] * 4, [(2, 4, 2, 0)] * 4
+    assert skew(*even, *harsh) < 0.2 and skew(*harsh) > 0.5
+    assert skew(*even, *two) > 0.9  # a real change of classes is still seen at once
+
+
+@both
+@given(seeds, st.integers(1, 20), st.integers(32, 128))
+def test_novelty_is_the_mahalanobis_distance(module, seed, count, window):
+    looks, earlier = randn(count, 4, seed=seed), randn(window, 4) @ randn(4, 4, seed=seed + 1)
+    gap = (looks.mean(0) - earlier.mean(0)).numpy()
+    inverse = np.linalg.inv(np.cov(earlier.T, bias=True) + module.JITTER * np.eye(4))
+    assert module.novelty(looks, earlier) == pytest.approx((gap @ inverse @ gap) ** 0.5, rel=1e-2)
+
+
+@both
+def test_noise_blur_and_fog_look_new_and_fresh_images_do_not(module):
+    earlier, x = module.looks_of(shapes(128, 0)[0]), shapes(16, 1)[0]
+    changed = x + 0.1 * images(16), gaussian_blur(x, 3), fogged(x, 0.3)
+    found = [module.novelty(module.looks_of(y), earlier) for y in (x, *changed)]
+    assert [distance > module.NEW_LOOK for distance in found] == [False, True, True, True]
+
+
+@both
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize(
+    "gain, density, kept", [(1.0, 0.5, False), (1.5, 0.5, True), (1.0, 0.0, True)]
+)
+def test_weights_are_forgotten_on_a_new_look_unless_they_help(module, batch, gain, density, kept):
+    window, weight = module.Window(module.Config()), torch.tensor([gain, 0.5])
+
+    def model(x):
+        return weight[0] * x[:, 0, :5, 0] + weight[1] * torch.arange(5)
+
+    for x in torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], density)]).split(batch):
+        window.forget(x, model, [weight], [torch.tensor([1.0, 0.0])])
+        window.gather(x, window.observe(model(x), model(x[:0]))[0])
+    assert weight.tolist() == ([gain, 0.5] if kept else [1.0, 0.0])
+
+
+@both
+def test_weights_that_went_wrong_in_fog_do_not_harm_the_clean_images_after_it(module):
+    model, (x, labels), scores = trained_vit(), shapes(128, seed=1000), []
+    for pull in (0.02, 0):
+        tta = METHODS[module](model, precision="fp32", pull=pull)
+        tta(fogged(shapes(128, seed=1001)[0], 0.6))
+        for seed, weight in enumerate(getattr(tta, "averages", tta.weights)):
+            weight.detach().add_(randn(*weight.shape, seed=seed))
+        scores.append(accuracy(tta(x), labels) - accuracy(model(x), labels))
+    assert scores[0] > -0.05 and scores[1] < -0.2
+
+
+@both
 @pytest.mark.parametrize("mix, in_fog", [("even", 0.05), ("sorted", 0.0)])
 def test_the_defaults_beat_the_source_in_fog_and_spare_clean_images(module, mix, in_fog):
     model, (x, labels) = trained_vit(), shapes(960, seed=1000)
