@@ -86,7 +86,6 @@ class Config:
     mean: tuple[float, ...] | None = None  # x = (pixels - mean) / std; None: the model's own
     std: tuple[float, ...] | None = None
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: bool = False
     seed: int = 1
 
     def __post_init__(self) -> None:
@@ -337,6 +336,7 @@ class MoASEPP(nn.Module):
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         super().__init__()
+        overrides.pop("compile", None)  # saved configs of releases before 0.3 hold it
         self.config = c = replace(config or Config(), **overrides)
         self.student = own_copy(model)
         device = next(self.student.parameters()).device
@@ -355,8 +355,6 @@ class MoASEPP(nn.Module):
         self.stabiliser = Stabiliser(self.student, c) if c.window else None
         self.sources = [self.student.get_parameter(name).detach().clone() for name in self.rates]
         self.first_policy = copy.deepcopy(self.policy.state_dict())
-        for network in (self.student, self.teacher) if c.compile else ():
-            network.compile(dynamic=False)
         self.eval().reset()
 
     @torch.inference_mode(False)
@@ -676,8 +674,8 @@ def copy_all(weights: list[Any], values: list[Tensor]) -> None:
 PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown scrambled: by tiles, or else by phases
 BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
 MISFIT = 0.04  # the unevenness that a bias leaves behind, for each probes' mean in it
-HISTORY = 1000  # images. The mix of classes tends to outlast a shift, so its average over so many
-DOUBT = 0.1  # counts, as far as this from the window's, for each probes' mean in the bias
+DOUBT = 0.1  # how far off the window's unevenness may be, for each probes' mean in the bias
+HISTORY = 1000  # images; within that doubt, their average unevenness counts instead
 # Ramps: where each effect starts and where it is full. The first two are shares of `skew_limit`.
 SKEW_RAMP, PRIOR_RAMP, RUN_RAMP = (0.0, 0.115), (0.015, 0.285), (0.01, 0.1)
 RUN = 6  # images; the reach of the prior that follows runs of one class
@@ -895,10 +893,10 @@ class Window:
     @torch.no_grad()
     def forget(self, x: Tensor, model: Callable, weights: list[Any], sources: list[Tensor]) -> bool:
         """On a new look, `model`'s weights return to the source unless they help. True if so."""
-        memory, x = self.memory, torch.cat([*(w[0] for w in self.waiting_like(x)), x])
-        if len(x) < GROUP or not self.config.pull:
+        memory, batches = self.memory, [*(batch[0] for batch in self.waiting_like(x)), x]
+        if sum(map(len, batches)) < GROUP or not self.config.pull:
             return False
-        looks = looks_of(x)
+        looks = looks_of(x := torch.cat(batches))
         earlier = memory.get("looks", looks[:0])
         memory["looks"] = torch.cat([earlier, looks])[-max(self.config.window, ENOUGH) :]
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:

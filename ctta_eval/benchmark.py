@@ -116,7 +116,6 @@ def main(argv: list[str] | None = None) -> None:
             cli.settings(args.set),
             batch_size=args.batch_size,
             precision=args.precision,
-            compile=args.compile,
         )
         head = ["Method", "Images a second", "Forwards a step", "Peak GB"]
         table = time_methods(source, sweep, args.steps)

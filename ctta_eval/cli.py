@@ -96,7 +96,6 @@ def add_method_flags(group: Any, names: tuple[str, ...], preset: Preset) -> None
         help="Config fields; repeat a key to sweep it")
     add("--precision", choices=["auto", "bf16", "fp32"], default=preset.precision,
         help="auto is bf16 where the hardware has it")
-    add("--compile", action="store_true", help="torch.compile the model")
     add("--device", help="a torch device (default: cuda if there is one)")
 # fmt: on
 
@@ -229,7 +228,6 @@ class Flags(terminal.Parser):
             batch_size=args.batch_size or preset.batch_size,
             batch_sizes={} if args.batch_size else preset.batch_sizes,
             precision=args.precision,
-            compile=args.compile,
             reset_alignment=args.reset_alignment,
         )
         names = tuple(readers.lines(args.classes)) if args.classes else ()

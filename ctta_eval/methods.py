@@ -42,7 +42,6 @@ class Sweep:
     batch_size: int = 32
     batch_sizes: Mapping[str, int] = field(default_factory=dict)  # of methods that have their own
     precision: str = "auto"
-    compile: bool = False
     reset_alignment: bool = False
 
 
@@ -143,13 +142,12 @@ def find(method: str) -> tuple[type, set[str]]:
 
 
 def running(sweep: Sweep, method: str, config: Any) -> dict[str, Any]:
-    """The Config's fields for precision and compiling. Without them a class runs as written."""
-    for key, asked in (("precision", sweep.precision == "bf16"), ("compile", sweep.compile)):
-        if asked and not hasattr(config, key):
-            raise ValueError(f"--{key} does not apply to {method}, whose Config has no {key}")
-    precision = "bf16" if moase_pp.use_bf16(sweep.precision, sweep.device) else "fp32"
-    values = {"precision": precision, "compile": sweep.compile}
-    return {key: value for key, value in values.items() if hasattr(config, key)}
+    """The Config's field for precision. Without one a class runs as written."""
+    if hasattr(config, "precision"):
+        return {"precision": "bf16" if moase_pp.use_bf16(sweep.precision, sweep.device) else "fp32"}
+    if sweep.precision == "bf16":
+        raise ValueError(f"--precision does not apply to {method}, whose Config has no precision")
+    return {}
 
 
 def variants(sweep: Sweep, config: Any, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -189,10 +189,15 @@ def test_the_compiled_model_gives_the_same_logits(name, monkeypatch):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", partial(compile_, backend="eager", fullgraph=whole))
     torch.compiler.reset()
-    compiled, plain = (
-        OURS[name](vit(depth=1), compile=flag, precision="fp32") for flag in (True, False)
-    )
+    compiled, plain = (OURS[name](vit(depth=1), precision="fp32") for _ in range(2))
+    for part in ("network.model",) if "dalign" in name else ("student", "teacher"):
+        compiled.get_submodule(part).compile(dynamic=False)
     assert same(play(compiled, range(3)), play(plain, range(3)), atol=1e-4)
+
+
+@every
+def test_a_saved_config_loads_with_the_compile_field_of_earlier_releases(make):
+    assert make(vit(), compile=False).config == make(vit()).config
 
 
 def resnet():

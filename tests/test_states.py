@@ -1,4 +1,4 @@
-"""States that release 0.1.1 wrote open whole. Each file also holds what that release predicted."""
+"""States that 0.1.1 and 0.2.0 wrote open whole. Each file also holds what they predicted."""
 
 from pathlib import Path
 
@@ -23,8 +23,8 @@ class Dense(nn.Module):
         return self.model.head(self.model.forward_features(x)[:, 1:]).mT.unflatten(2, (4, 4))
 
 
-def opened(name, its_config=True):
-    saved, model = torch.load(RELEASED / f"{name}.pt", weights_only=True), vit(depth=1)
+def opened(name, its_config=True, folder=RELEASED):
+    saved, model = torch.load(folder / f"{name}.pt", weights_only=True), vit(depth=1)
     model.load_state_dict(torch.load(RELEASED / "source.pt", weights_only=True))
     method, model = (
         DAlign if "dalign" in name else MoASEPP,
@@ -61,4 +61,14 @@ def test_stable_recipes_keep_their_weights_moments_bank_and_window(name, its_con
     assert_close(new["memory"]["recent"].log_softmax(1), window.log_softmax(1))
     assert tta.predict(saved["input"]).isfinite().all()
     assert tta(images(20)).isfinite().all() and tta.steps == old["steps"] + 1
+    assert not same(tta.state_dict()["weights"], old["weights"])
+
+
+@pytest.mark.parametrize("name", ["moasepp", "dalign"])
+def test_states_without_looks_or_history_predict_the_same_and_go_on(name):
+    tta, saved = opened(name, folder=RELEASED.with_name("format2"))
+    new, old = tta.state_dict(), saved["state"]
+    assert same(new.pop("optimizer")["state"], old.pop("optimizer")["state"]) and same(new, old)
+    assert_close(tta.predict(saved["input"]), saved["logits"], atol=1e-4, rtol=0)
+    assert tta(images(20)).isfinite().all()
     assert not same(tta.state_dict()["weights"], old["weights"])

@@ -31,7 +31,6 @@ class Config:
     mean: tuple[float, ...] | None = None  # of the input, for augmentation; None: the model's own
     std: tuple[float, ...] | None = None
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: bool = False
     seed: int = 1
 
     def __post_init__(self) -> None:
@@ -53,6 +52,7 @@ class Source(nn.Module):
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, config: Config | None = None, **overrides: Any) -> None:
         super().__init__()
+        overrides.pop("compile", None)  # saved configs of releases before 0.3 hold it
         self.config: Any = replace(config or self.Settings(), **overrides)
         self.model = copy.deepcopy(model).float().requires_grad_(False)
         device = next(model.parameters()).device
@@ -67,8 +67,6 @@ class Source(nn.Module):
             moase_pp.cast_frozen(self.model)
         self.sources = [p.detach().clone() for p in self.weights]
         self.finish()
-        for network in self.children() if self.config.compile else []:
-            network.compile()
         self.reset()
 
     def prepare(self) -> list[tuple[Any, float]]:
