@@ -773,8 +773,8 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
     skew = belief = runs = now = mean.new_zeros(())
     shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
-        doubt = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
-        shift = doubt.clamp(max=1)
+        ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
+        shift = ratio.clamp(max=1)
         probed, share = probed_bias(mean, probes, shift)
         crowding = agreement(logits - probed, everyone)
         runs = agreement(logits - probed, near) - crowding
