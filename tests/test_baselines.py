@@ -101,6 +101,21 @@ def test_roid_follows_its_rule_for_several_steps(batch):
             weight.data = 0.99 * weight.data + 0.01 * source
 
 
+@pytest.mark.parametrize("batch_statistics", [False, True])
+def test_roid_splits_a_large_batch_only_where_that_changes_nothing(batch_statistics, monkeypatch):
+    torch.manual_seed(0)
+    cnn = nn.Sequential(nn.Conv2d(3, 5, 16), nn.BatchNorm2d(5), nn.Flatten())
+    model, x, found = cnn if batch_statistics else vit(), images(16), []
+    for count in (16, 3):
+        monkeypatch.setattr(roid, "MAX_PIXELS", count * 16**2)
+        tta, sizes = roid.ROID(model, precision="fp32"), []
+        tta.model.register_forward_pre_hook(lambda _, args, sizes=sizes: sizes.append(len(args[0])))
+        logits, loss, _ = tta.loss(x, first_generator())
+        found.append([logits, *torch.autograd.grad(loss, tta.weights)])
+        assert max(sizes) == (16 if batch_statistics else count)
+    assert_close(*found)
+
+
 CIFAR = {"optimizer": "adam", "ema": 0.999, "symmetric": False}
 IMAGENET = {"optimizer": "sgd", "ema": 0.999, "symmetric": True}
 COTTA = {"restore": 0.01, "confidence": 0.92, "views": 32}

@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ctta_eval.baselines import base
 from d_align import entropy
+
+MAX_PIXELS = 40 * 384**2  # of the images whose activations are kept at once
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,16 @@ class ROID(base.Source):
     def prepare(self) -> list[tuple[Any, float]]:
         return [(base.norm_weights(self.model), self.config.lr)]
 
+    def in_parts(self, x: Tensor) -> Tensor:
+        """The same logits and gradients, but a large batch is recomputed part by part."""
+        parts = x.split(max(MAX_PIXELS // x[0, 0].numel(), 1))
+        norms = (m for m in self.model.modules() if isinstance(m, nn.BatchNorm2d))
+        if len(parts) == 1 or not all(norm.track_running_stats for norm in norms):
+            return self.run(self.model, x)
+        return torch.cat([checkpoint(self.run, self.model, p, use_reentrant=False) for p in parts])
+
     def loss(self, x: Tensor, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.run(self.model, x)
+        logits = self.in_parts(x)
         p = logits.detach().softmax(1)
         (batch, classes), prior = p.shape, p.mean(0)
         marginal = self.memory if self.steps else torch.full_like(prior, 1 / classes)
@@ -45,7 +56,7 @@ class ROID(base.Source):
         losses = -(q * torch.log(q / (1 - q) + 1e-5)).sum(1)
         if len(kept):
             view = self.augment(x[kept], rng, degrade=False)
-            losses = losses + base.symmetric_ce(self.run(self.model, view), logits[kept])
+            losses = losses + base.symmetric_ce(self.in_parts(view), logits[kept])
         smoothing = max(1 / batch, 1 / classes) / prior.max()
         corrected = logits * (prior + smoothing) / (1 + smoothing * classes)
         return corrected, weights[kept] @ losses / batch, marginal.lerp(prior, 0.1)
