@@ -703,6 +703,7 @@ SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and f
 OCTAVES, GRAIN = 4, 1e-6  # a look is the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 2.0, 4e-3  # standard deviations from the window's looks; their least variance
 HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
+HARSH = 0.75  # but where the source's own shift is above this, any wider spread will do
 TINY = 1e-9
 
 
@@ -723,6 +724,15 @@ def scramble_phases(x: Tensor, rng: Generator) -> Tensor:
     turns[..., 0, 0] = 1  # the mean colour stays
     probes = torch.fft.irfft2(torch.fft.rfft2(x) * turns, x.shape[2:])
     return probes.clamp(x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True))
+
+
+def scramble(x: Tensor, rng: Generator, start: int = 0) -> Tensor:
+    """A probe of each image. The two kinds alternate, and the image at `start` gets tiles."""
+    probes = x.clone()
+    for turn, kind in enumerate((scramble_tiles, scramble_phases)):
+        if len(images := probes[(start + turn) % 2 :: 2]):
+            images.copy_(kind(images, rng))
+    return probes
 
 
 def recency(rows: Tensor) -> Tensor:
@@ -857,11 +867,8 @@ class Window:
     def probes(self, x: Tensor, rng: Generator) -> Tensor:
         if not self.config.skew_limit:
             return x[:0]
-        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY].clone()
-        for turn, scramble in enumerate((scramble_tiles, scramble_phases)):
-            if len(images := chosen[(turn + math.ceil(self.seen / PROBE_EVERY)) % 2 :: 2]):
-                images.copy_(scramble(images, rng))
-        return chosen
+        chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
+        return scramble(chosen, rng, math.ceil(self.seen / PROBE_EVERY))
 
     def observe(self, raw: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Take in a batch's logits and its probes'. Returns predictions, targets and log priors."""
@@ -913,9 +920,12 @@ class Window:
         memory["looks"] = torch.cat([earlier, looks])[-max(self.config.window, ENOUGH) :]
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
             return False
-        learned, adapted = [w.clone() for w in weights], spread(model(x)[:, memory["live"]])
+        learned, adapted = [w.clone() for w in weights], model(x)[:, memory["live"]]
         copy_all(weights, sources)
-        if helps := bool(adapted > HELPFUL * spread(model(x)[:, memory["live"]])):
+        rng = Generator(x.device).manual_seed(self.seen)
+        source, probes = (model(images)[:, memory["live"]] for images in (x, scramble(x, rng)))
+        harsh = entropy(source).mean() > HARSH * entropy(probes).mean()
+        if helps := bool(spread(adapted) > (1 if harsh else HELPFUL) * spread(source)):
             copy_all(weights, learned)
         return not helps
 

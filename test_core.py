@@ -583,18 +583,28 @@ def test_noise_blur_and_fog_look_new_and_fresh_images_do_not(module):
 @both
 @pytest.mark.parametrize("batch", [1, 32])
 @pytest.mark.parametrize(
-    "gain, density, kept", [(1.0, 0.5, False), (1.5, 0.5, True), (1.0, 0.0, True)]
+    "gain, density, sure, kept",
+    [
+        (1.0, 0.0, True, True),  # no new look
+        (1.05, 0.5, True, False),
+        (1.5, 0.5, True, True),
+        (1.05, 0.5, False, True),  # the source is at a loss, so a little help is enough
+        (0.95, 0.5, False, False),
+    ],
 )
-def test_weights_are_forgotten_on_a_new_look_unless_they_help(module, batch, gain, density, kept):
+def test_weights_are_forgotten_on_a_new_look_unless_they_help(
+    module, batch, gain, density, sure, kept
+):
     window, weight = module.Window(module.Config()), torch.tensor([gain, 0.5])
 
     def model(x):
-        return weight[0] * x[:, 0, :5, 0] + weight[1] * torch.arange(5)
+        bars = x[:, :, :15].mean((1, 3)).unflatten(1, (5, 3)).mean(2)  # which scrambling breaks up
+        return weight[0] * (30 if sure else 3) * bars + weight[1] * torch.arange(5)
 
     for x in torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], density)]).split(batch):
         window.forget(x, model, [weight], [torch.tensor([1.0, 0.0])])
         window.gather(x, window.observe(model(x), model(x[:0]))[0])
-    assert weight.tolist() == ([gain, 0.5] if kept else [1.0, 0.0])
+    assert weight.tolist() == pytest.approx([gain, 0.5] if kept else [1.0, 0.0])
 
 
 @both
