@@ -61,6 +61,7 @@ def stand_ins(clip, monkeypatch):  # noqa: F811
         write_image(f"{folder}/labels/a.png", np.eye(32, dtype=np.uint8))
     for classes in (10, 100, 1000):
         torch.save(tiny_state(classes), f"{classes}.pt")
+    Path("small.safetensors").touch()  # must exist, though `smaller` replaces it
     model = hub_vit()
     model.config.id2label = dict(enumerate(["cat", "dog", "emu", "fox", "gnu"]))
     model.save_pretrained("hub")
