@@ -586,6 +586,7 @@ def test_noise_blur_and_fog_look_new_and_fresh_images_do_not(module):
     "gain, density, sure, kept",
     [
         (1.0, 0.0, True, True),  # no new look
+        (1.0, 0.5, True, False),
         (1.05, 0.5, True, False),
         (1.5, 0.5, True, True),
         (1.05, 0.5, False, True),  # the source is at a loss, so a little help is enough
@@ -604,7 +605,7 @@ def test_weights_are_forgotten_on_a_new_look_unless_they_help(
     for x in torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], density)]).split(batch):
         window.forget(x, model, [weight], [torch.tensor([1.0, 0.0])])
         window.gather(x, window.observe(model(x), model(x[:0]))[0])
-    assert weight.tolist() == pytest.approx([gain, 0.5] if kept else [1.0, 0.0])
+    assert torch.equal(weight, torch.tensor([gain, 0.5] if kept else [1.0, 0.0]))
 
 
 @both
