@@ -27,6 +27,7 @@ lazy from ctta_eval import (
     readers,
     results,
     streams,
+    zero_shot,
 )
 lazy from ctta_eval.preprocess import NORMALIZE, Input
 
@@ -34,6 +35,7 @@ SEGFORMER = {  # depths, widths, the head's width
     "segformer-b0": ([2, 2, 2, 2], [32, 64, 160, 256], 256),
     "segformer-b5": ([3, 6, 40, 3], [64, 128, 320, 512], 768),
 }
+CLIP = "clip-b32"
 WARM_UP = 2
 
 
@@ -50,8 +52,14 @@ def random_model(name: str, size: int, classes: int) -> torch.nn.Module:
             depths=depths, hidden_sizes=widths, decoder_hidden_size=head, num_labels=classes
         )
         return library.SegformerForSemanticSegmentation(config)
+    if name == CLIP:
+        library, token = models.hugging_face(), {"input_ids": torch.zeros(1, 1, dtype=torch.long)}
+        clip = library.CLIPModel(library.CLIPConfig(vision_config={"image_size": size}))
+        model = zero_shot.ZeroShot(clip, lambda *_, **__: token, ["thing"], ["{}"])
+        model.text = torch.randn(classes, model.text.shape[1])
+        return model
     if not timm.is_model(name):
-        raise ValueError(f"{name} is not a timm name, nor one of {', '.join(SEGFORMER)}")
+        raise ValueError(f"{name} is not a timm name, nor one of {', '.join([*SEGFORMER, CLIP])}")
     return timm.create_model(name, num_classes=classes, img_size=size)
 
 
@@ -93,7 +101,8 @@ def main(argv: list[str] | None = None) -> None:
     flags, names = terminal.Parser(description=__doc__), tuple(m for m in METHODS if m != "oracle")
     cli.add_method_flags(flags, names, cli.Preset("", 16, method="all that suit the model"))
     add, positive = flags.add_argument, terminal.positive
-    add("--model", default="vit_tiny_patch16_224", help=f"a timm ViT, {', '.join(SEGFORMER)}")
+    models_help = f"a timm ViT, {', '.join([*SEGFORMER, CLIP])}"
+    add("--model", default="vit_tiny_patch16_224", help=models_help)
     add("--size", type=positive, default=224, help="the input's height")
     add("--classes", type=positive, help="their number (default: 1000; for a SegFormer 19)")
     add("--batch-size", type=positive, default=16, help="images a step")

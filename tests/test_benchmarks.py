@@ -327,3 +327,9 @@ def test_the_benchmark_prints_a_row_for_each_method(capsys):
         if "|" in row
     }
     assert all(float(rows[name]) > 0 for name in ("Source", "D-Align (stable, ours)", "fog"))
+
+
+def test_the_benchmark_times_both_methods_on_clip(capsys):
+    flags = ["--model", "clip-b32", "--size", "64", "--classes", "3", "--batch-size", "2"]
+    benchmark.main([*flags, "--steps", "1", "--method", "moasepp", "dalign"])
+    assert capsys.readouterr().out.count("(stable, ours)") == 2
