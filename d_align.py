@@ -922,10 +922,12 @@ class Window:
             return False
         learned, adapted = [w.clone() for w in weights], model(x)[:, memory["live"]]
         copy_all(weights, sources)
-        rng = Generator(x.device).manual_seed(self.seen)
-        source, probes = (model(images)[:, memory["live"]] for images in (x, scramble(x, rng)))
-        harsh = entropy(source).mean() > HARSH * entropy(probes).mean()
-        if helps := bool(spread(adapted) > (1 if harsh else HELPFUL) * spread(source)):
+        source = model(x)[:, memory["live"]]
+        helps = bool(spread(adapted) > HELPFUL * spread(source))
+        if not helps and spread(adapted) > spread(source):
+            probes = model(scramble(x, Generator(x.device).manual_seed(self.seen)))
+            helps = bool(entropy(source).mean() > HARSH * entropy(probes[:, memory["live"]]).mean())
+        if helps:
             copy_all(weights, learned)
         return not helps
 
