@@ -684,16 +684,18 @@ def copy_all(weights: list[Any], values: list[Tensor]) -> None:
 
 # The correction
 PROBE_EVERY, TILES = 5, 3  # one image in 5 is also shown scrambled: by tiles, or else by phases
+LOGIT_SIZE = 2.8  # any model's logits are judged at this root mean square
 BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
-MISFIT = 0.04  # the unevenness that a bias leaves behind, for each probes' mean in it
 DOUBT = 0.1  # how far off the window's unevenness may be, for each probes' mean in the bias
 HISTORY = 1000  # images; within that doubt, their average unevenness counts instead
-# Ramps: where each effect starts and where it is full. The first two are shares of `skew_limit`.
-SKEW_RAMP, PRIOR_RAMP, RUN_RAMP = (0.0, 0.115), (0.015, 0.285), (0.01, 0.1)
-RUN = 6  # images; the reach of the prior that follows runs of one class
-EM_ROUNDS, EM_SHARPEN, PRIOR_WEIGHT = 2, 1.5, 1.2
-FLOOR, RUN_FLOOR = 0.02, 0.3  # no class's prior falls below this part of an even share
-SPREAD_POWER = 0.25  # of a class's variance: divides an even stream's logits, scales a skewed one's
+FULL_SKEW = 0.19  # the unevenness at which skew is 1, as a share of `skew_limit`
+SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's logits
+# The prior
+WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.2  # the two signs of a class's presence
+MIX_WEIGHT, RUN_WEIGHT = 1.33, 1.6  # of the log shares: in the window, and around each image
+RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
+EM_ROUNDS, EM_SHARPEN = 2, 2.0
+FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
@@ -701,7 +703,7 @@ SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look is the log energy of the edges at so many scales, plus GRAIN
-NEW_LOOK, JITTER = 2.0, 4e-3  # standard deviations from the window's looks; their least variance
+NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
 HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
 HARSH = 0.75  # but where the source's own shift is above this, any wider spread will do
 TINY = 1e-9
@@ -745,6 +747,11 @@ def ramp(value: Tensor, start: float, end: float) -> Tensor:
     return ((value - start) / (end - start)).clamp(0, 1)
 
 
+def unit_of(logits: Tensor) -> Tensor:
+    """What brings logits (n, C) to LOGIT_SIZE. Label smoothing or a damped head shrinks them."""
+    return (recency(logits) @ logits.var(1, correction=0) + TINY).sqrt() / LOGIT_SIZE
+
+
 def agreement(logits: Tensor, pairs: Tensor) -> Tensor:
     """How often weighted `pairs` (n, n) of images get one class: 0 by chance, 1 as twins do."""
     p = logits.softmax(1) - 1 / logits.shape[1]
@@ -765,6 +772,18 @@ def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Te
     return biases[best][0], shares[best][0]
 
 
+def presence(logits: Tensor) -> Tensor:
+    """(C,) A class that is present scores far higher on some images; a bias lifts all alike."""
+    weights, classes = recency(logits), logits.shape[1]
+    rows = logits - (mean := weights @ logits)
+    variance = weights @ rows**2 + TINY
+    deviation = variance.mean().sqrt()
+    wins = deviation * (weights @ logits.softmax(1) + FLOOR / classes).log() - mean
+    tails = weights @ rows**3 / variance**1.5  # skewness
+    # Of two classes, the rarer has the longer tail, so there it must not count.
+    return WINS_WEIGHT * wins + TAIL_WEIGHT * (1 - 2 / classes) * deviation * tails
+
+
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
@@ -780,10 +799,11 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
     """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
 
     Both move the mean logits, but a probe shows only the shift's bias. What that leaves
-    unexplained is the stream's own mix of classes, whose log is added back as a prior.
+    unexplained is the stream's own mix of classes, which is added back as a prior.
     `usual` is the average unevenness of the windows before.
     """
-    (count, classes), weights = logits.shape, recency(logits)
+    (count, classes), weights, unit = logits.shape, recency(logits), unit_of(logits)
+    logits, probes = logits / unit, probes / unit
     mean = weights @ logits
     variance = weights @ (logits - mean).square() + TINY
     apart = torch.arange(count, device=mean.device)
@@ -792,7 +812,7 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
-    skew = belief = runs = now = mean.new_zeros(())
+    skew = runs = now = mean.new_zeros(())
     shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
@@ -802,19 +822,20 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
         runs = agreement(logits - probed, near) - crowding
         now = (crowding + agreement(logits - mean, everyone)) / skew_limit
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
-        uneven = steady + runs / 2 / skew_limit
-        skew, belief = ramp(uneven - MISFIT * share, *SKEW_RAMP), ramp(uneven, *PRIOR_RAMP)
-        bias, runs = bias.lerp(probed, skew), ramp(runs, *RUN_RAMP)
+        skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
+        bias = bias.lerp(probed, skew)
 
     trust = min(count / ENOUGH, 1)
-    scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew + belief - 1))
+    scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew - 1))
     offset = -trust * bias * scale
-    logits, prior = logits * scale + offset, torch.zeros_like(logits)
-    for _ in range(EM_ROUNDS):  # Saerens et al., 2002
+    prior = present = trust * skew * presence(logits)
+    logits = logits * scale + offset
+    for _ in range(EM_ROUNDS):  # Saerens et al., 2002. It amplifies noise, so skew counts twice.
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
-        mix = trust * belief * PRIOR_WEIGHT * (weights @ p + FLOOR / classes).log()
-        prior = mix + trust * runs * (near @ p + RUN_FLOOR / classes).log()
-    return Estimate(shift, skew, now, scale, offset, weights @ logits, mix, prior)
+        mix = present + trust * skew**2 * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
+        prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
+    terms = offset, weights @ logits, mix, prior
+    return Estimate(shift, skew, now, scale, *(unit * term for term in terms))
 
 
 def looks_of(x: Tensor) -> Tensor:
@@ -926,7 +947,8 @@ class Window:
         helps = bool(spread(adapted) > HELPFUL * spread(source))
         if not helps and spread(adapted) > spread(source):
             probes = model(scramble(x, Generator(x.device).manual_seed(self.seen)))
-            helps = bool(entropy(source).mean() > HARSH * entropy(probes[:, memory["live"]]).mean())
+            source, probes = (t / unit_of(source) for t in (source, probes[:, memory["live"]]))
+            helps = bool(entropy(source).mean() > HARSH * entropy(probes).mean())
         if helps:
             copy_all(weights, learned)
         return not helps

@@ -130,7 +130,7 @@ def literal_adapter(adapter, features):
 )  # fmt: skip
 @given(seed=seeds, tokens=st.integers(2, 23))
 def test_adapter_is_eq_2_to_9(fields, seed, tokens):
-    config = moase_pp.Config(**{"rank": 3, "asg": True} | fields)
+    config = moase_pp.Config(**{"rank": 3, "dar": True, "asg": True} | fields)
     adapter = moase_pp.MoASE(7, config).requires_grad_(False)
     for i, weight in enumerate(adapter.parameters()):
         weight.copy_(randn(*weight.shape, seed=seed + i + 1))
@@ -504,6 +504,25 @@ def test_the_correction_favours_no_class_and_no_level(module, seed, classes, cou
 
 
 @both
+@given(seeds, st.integers(2, 12), st.integers(1, 60), st.sampled_from([0.05, 0.3, 20]))
+def test_the_correction_does_not_depend_on_the_logits_size(module, seed, classes, count, factor):
+    logits, probes = 3 * randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
+    plain, scaled = module.Window(module.Config()), module.Window(module.Config())
+    found = scaled.observe(factor * logits, factor * probes)[0]
+    assert_close(found / factor, plain.observe(logits, probes)[0], atol=5e-3, rtol=0)
+    assert scaled.estimates() == pytest.approx(plain.estimates(), abs=1e-3)
+
+
+@both
+def test_presence_tells_the_classes_that_occur_from_those_that_a_bias_lifts(module):
+    labels, lifted = torch.randint(5, (128,), generator=rng()), torch.arange(10) >= 8
+    logits = randn(128, 10) + 4 * F.one_hot(labels, 10) + 2.5 * lifted
+    assert logits.mean(0)[lifted].min() > logits.mean(0)[:5].max()
+    found = module.presence(logits)
+    assert found[:5].min() > found[5:].max()
+
+
+@both
 @given(seeds, st.integers(2, 20), st.integers(2, 20))
 def test_a_tile_probe_holds_its_images_pixels(module, seed, height, width):
     x = images(2, seed, (height, width))
@@ -559,7 +578,7 @@ def test_an_even_stream_stays_even_under_a_shift_that_the_probes_partly_miss(mod
         return window.estimates()["skew"]
 
     even, harsh, two = [(10, 4, 0, 0)] * 25, [(10, 2, 2, 0.8)] * 4, [(2, 4, 2, 0)] * 4
-    assert skew(*even, *harsh) < 0.2 and skew(*harsh) > 0.5
+    assert skew(*even, *harsh) < 0.1 and skew(*harsh) > 0.3  # so it is the history that helps
     assert skew(*even, *two) > 0.9  # a real change of classes is still seen at once
 
 
@@ -600,7 +619,7 @@ def test_weights_are_forgotten_on_a_new_look_unless_they_help(
 
     def model(x):
         bars = x[:, :, :15].mean((1, 3)).unflatten(1, (5, 3)).mean(2)  # which scrambling breaks up
-        return weight[0] * (30 if sure else 3) * bars + weight[1] * torch.arange(5)
+        return weight[0] * (30 if sure else 1) * bars + (1 + weight[1]) * torch.linspace(0, 1, 5)
 
     for x in torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], density)]).split(batch):
         window.forget(x, model, [weight], [torch.tensor([1.0, 0.0])])

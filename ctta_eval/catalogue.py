@@ -50,7 +50,8 @@ GRIDS: dict[str, Grid] = {
     "dalign": without("dalign", "align_prompt", "image_prompt", "fr", "cora"),
     # The stable recipes, less one part at a time
     "moasepp-stable": [
-        *without("moasepp", "opd", "dar", "skew_limit", "sharpen", "pull"),
+        *without("moasepp", "opd", "skew_limit", "sharpen", "pull"),
+        ("moasepp", {"dar": True}),
         ("moasepp", {"sdd": "off"}),
         ("correction", {}),
     ],
