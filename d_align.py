@@ -1070,6 +1070,7 @@ class CpuKernels(TorchFunctionMode):
 
     MAX_TOKENS = 1024  # beyond this, attention maps take too much memory
     MIN_SIZE = 2**17  # of a linear layer's input
+    AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # else convolutions are slower
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -1081,7 +1082,7 @@ class CpuKernels(TorchFunctionMode):
                 return (query * scale @ key.mT).softmax(-1) @ value
         elif func is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
             x, weight, bias = args  # in fp32, a convolution reaches oneDNN, which beats MKL on AMD
-            if x.ndim == 3 and x.numel() > self.MIN_SIZE:
+            if self.AVX512 and x.ndim == 3 and x.numel() > self.MIN_SIZE:
                 y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
                 return y.permute(0, 2, 3, 1).flatten(1, 2)
         return func(*args, **kwargs)

@@ -685,7 +685,8 @@ def test_alignment_ignores_where_a_heads_features_are_centred():
 
 
 @both
-def test_cpu_kernels_equal_torchs_own(module):
+def test_cpu_kernels_equal_torchs_own(module, monkeypatch):
+    monkeypatch.setattr(module.CpuKernels, "AVX512", True)
     inputs = [randn(*shape).requires_grad_() for shape in ((16, 300, 32), (8, 32), (8,))]
     with module.CpuKernels():
         ours = F.linear(*inputs)
