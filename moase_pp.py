@@ -679,10 +679,10 @@ HISTORY = 1000  # images; within that doubt, their average unevenness counts ins
 FULL_SKEW = 0.19  # the unevenness at which skew is 1, as a share of `skew_limit`
 SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's logits
 # The prior
-WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.2  # the two signs of a class's presence
-MIX_WEIGHT, RUN_WEIGHT = 1.33, 1.6  # of the log shares: in the window, and around each image
+WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.25  # the two signs of a class's presence
+MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and around each image
 RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
-EM_ROUNDS, EM_SHARPEN = 2, 2.0
+EM_ROUNDS, EM_SHARPEN = 2, 3.0
 FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
@@ -760,14 +760,27 @@ def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Te
     return biases[best][0], shares[best][0]
 
 
-def presence(logits: Tensor) -> Tensor:
+def moments_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance, with the newest rows counting most."""
+    mean = recency(rows) @ rows
+    return mean, recency(rows) @ (rows - mean).square() + TINY
+
+
+def credibility(logits: Tensor, probes: Tensor, share: Tensor) -> Tensor:
+    """0 to 1: how far to take what the probes leave of the mean for a mix of classes.
+
+    They miss part of the bias, and more the larger their `share` is. Where neighbouring images
+    differ far more than probes do, many classes are about, so that part is the likelier cause.
+    """
+    variety = recency(logits)[1:] @ logits.diff(dim=0).square().sum(1) / 2
+    return (moments_of(probes)[1].sum() / (share * variety + TINY)).clamp(max=1)
+
+
+def presence(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     """(C,) A class that is present scores far higher on some images; a bias lifts all alike."""
-    weights, classes = recency(logits), logits.shape[1]
-    rows = logits - (mean := weights @ logits)
-    variance = weights @ rows**2 + TINY
-    deviation = variance.mean().sqrt()
+    weights, classes, deviation = recency(logits), logits.shape[1], variance.mean().sqrt()
     wins = deviation * (weights @ logits.softmax(1) + FLOOR / classes).log() - mean
-    tails = weights @ rows**3 / variance**1.5  # skewness
+    tails = weights @ (logits - mean) ** 3 / variance**1.5  # skewness
     # Of two classes, the rarer has the longer tail, so there it must not count.
     return WINS_WEIGHT * wins + TAIL_WEIGHT * (1 - 2 / classes) * deviation * tails
 
@@ -792,15 +805,14 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
     """
     (count, classes), weights, unit = logits.shape, recency(logits), unit_of(logits)
     logits, probes = logits / unit, probes / unit
-    mean = weights @ logits
-    variance = weights @ (logits - mean).square() + TINY
+    mean, variance = moments_of(logits)
     apart = torch.arange(count, device=mean.device)
     apart = (apart[:, None] - apart).abs()
     everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
-    skew = runs = now = mean.new_zeros(())
+    skew = runs = now = belief = present = mean.new_zeros(())
     shift = mean.new_ones(())  # without probes, a shift is assumed
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
@@ -811,16 +823,17 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
         now = (crowding + agreement(logits - mean, everyone)) / skew_limit
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
         skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
-        bias = bias.lerp(probed, skew)
+        belief = skew * credibility(logits, probes, share)
+        bias, present = bias.lerp(probed, belief), skew * presence(logits, mean, variance)
 
     trust = min(count / ENOUGH, 1)
     scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew - 1))
     offset = -trust * bias * scale
-    prior = present = trust * skew * presence(logits)
+    prior = present = trust * present
     logits = logits * scale + offset
     for _ in range(EM_ROUNDS):  # Saerens et al., 2002. It amplifies noise, so skew counts twice.
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
-        mix = present + trust * skew**2 * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
+        mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
     terms = offset, weights @ logits, mix, prior
     return Estimate(shift, skew, now, scale, *(unit * term for term in terms))

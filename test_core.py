@@ -518,7 +518,7 @@ def test_presence_tells_the_classes_that_occur_from_those_that_a_bias_lifts(modu
     labels, lifted = torch.randint(5, (128,), generator=rng()), torch.arange(10) >= 8
     logits = randn(128, 10) + 4 * F.one_hot(labels, 10) + 2.5 * lifted
     assert logits.mean(0)[lifted].min() > logits.mean(0)[:5].max()
-    found = module.presence(logits)
+    found = module.presence(logits, *module.moments_of(logits))
     assert found[:5].min() > found[5:].max()
 
 
@@ -580,6 +580,21 @@ def test_an_even_stream_stays_even_under_a_shift_that_the_probes_partly_miss(mod
     even, harsh, two = [(10, 4, 0, 0)] * 25, [(10, 2, 2, 0.8)] * 4, [(2, 4, 2, 0)] * 4
     assert skew(*even, *harsh) < 0.1 and skew(*harsh) > 0.3  # so it is the history that helps
     assert skew(*even, *two) > 0.9  # a real change of classes is still seen at once
+
+
+@both
+@pytest.mark.parametrize("classes", [3, 7, 30])
+def test_the_prior_does_not_lock_onto_a_bias_that_the_probes_miss(module, classes):
+    """As on a self-supervised backbone, which gives all its probes much the same logits."""
+    labels, (shown, missed) = (
+        torch.randint(classes, (640,), generator=rng()),
+        torch.eye(classes)[:2],
+    )
+    logits = 0.5 * randn(640, classes) + 1.5 * F.one_hot(labels, classes) + 2 * shown + 1.5 * missed
+    probes, window = 0.25 * randn(128, classes, seed=1) + 2 * shown, module.Window(module.Config())
+    pairs = zip(logits.split(40), probes.split(8), strict=True)
+    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    assert accuracy(corrected, labels) > accuracy(logits, labels) + 0.2
 
 
 @both
