@@ -47,7 +47,8 @@ def stand_ins(clip, monkeypatch):  # noqa: F811
     Path("ids.txt").write_text("n01443537/a.JPEG")
     write_acdc(".")
     styles = [f"PACS/{style}" for style in ("photo", "sketch", "art_painting", "cartoon")]
-    for folder in ("photos", "test", "train", "pets", *styles):
+    corrupted = [f"corrupted/{kind}" for kind in data.CORRUPTIONS]
+    for folder in ("photos", "test", "train", "pets", *styles, *corrupted):
         for name in ("cat", "dog", "emu", "fox"):
             write_image(f"{folder}/{name}/a.png")
     for folder in (
