@@ -762,8 +762,9 @@ def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Te
 
 def moments_of(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and variance, with the newest rows counting most."""
-    mean = recency(rows) @ rows
-    return mean, recency(rows) @ (rows - mean).square() + TINY
+    weights = recency(rows)
+    mean = weights @ rows
+    return mean, weights @ (rows - mean).square() + TINY
 
 
 def credibility(logits: Tensor, probes: Tensor, share: Tensor) -> Tensor:
