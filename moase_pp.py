@@ -27,7 +27,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, cast, get_args, get_origin
@@ -523,7 +523,12 @@ class MoASEPP(nn.Module):
 
 # Plumbing
 
-kernels: Callable[[], Any] = nullcontext  # the context in which models run
+
+def plain_kernels(model: nn.Module, x: Tensor) -> Any:
+    return nullcontext()
+
+
+kernels = plain_kernels  # the context in which a model runs on a CPU
 
 
 class Predictor(nn.Module):
@@ -629,7 +634,7 @@ def cast_frozen(model: nn.Module) -> None:
 def run(model: nn.Module, x: Tensor, bf16: bool) -> Tensor:
     """A model's logits, in fp32."""
     autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
-    with autocast, kernels() if x.is_cpu else nullcontext():
+    with autocast, kernels(model, x) if x.is_cpu else nullcontext():
         return logits_of(model, model(x.float())).float()
 
 
@@ -1113,4 +1118,42 @@ class CpuKernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-kernels = CpuKernels
+class Shortcut(CpuKernels):
+    """Also runs the MLP behind `norm` on the class token alone, where the batch is large."""
+
+    def __init__(self, norm: nn.LayerNorm, trial: Literal["cut", "poison", None] = None) -> None:
+        self.norm, self.trial = norm, trial
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.layer_norm and kwargs["weight"] is self.norm.weight:
+            tokens, *rest = args
+            if self.trial == "poison":
+                args = torch.cat([tokens[:, :1], tokens[:, 1:] * math.nan], 1), *rest
+            elif self.trial == "cut" or tokens.numel() > self.MIN_SIZE:
+                args = tokens[:, :1], *rest
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@torch.no_grad()
+def choose_kernels(model: nn.Module, x: Tensor) -> Callable[[], CpuKernels]:
+    """The last block's shortcut, if the model runs with it and no logit needs what it skips."""
+    blank = x.new_zeros(1, *x.shape[1:])
+    with suppress(Exception):  # a fault of the model's own will come again in the real pass
+        *_, (_, norm) = find_blocks(model).values()
+        with Shortcut(norm, "cut"):
+            model(blank)
+        with Shortcut(norm, "poison"):
+            if not logits_of(model, model(blank)).isnan().any():
+                return partial(Shortcut, norm)
+    return CpuKernels
+
+
+def fast_kernels(model: Any, x: Tensor) -> CpuKernels:
+    if torch.compiler.is_exporting():
+        return CpuKernels()
+    if not hasattr(model, "cpu_kernels"):
+        model.cpu_kernels = choose_kernels(model, x) if has_class_token(model) else CpuKernels
+    return model.cpu_kernels()
+
+
+kernels = fast_kernels

@@ -1,6 +1,7 @@
 """Both method files take models as their libraries and their users build them."""
 
 import math
+from functools import partial
 
 import pytest
 import timm
@@ -12,6 +13,7 @@ from timm.models.eva import Eva
 from timm.models.vision_transformer_sam import VisionTransformerSAM
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import d_align
 import moase_pp
@@ -112,6 +114,43 @@ def test_stock_models_adapt(method, build, size, precision):
         assert tta(images(16, seed, size)).shape[1:] == expected.shape[1:]
     assert tta.predict(x).isfinite().all() and not torch.equal(tta.predict(x), start)
     assert method is CorA or not same(trained, before)
+
+
+def post_norm():
+    model = vit()
+    layer = partial(nn.TransformerEncoderLayer, model.embed_dim, 2, 32, batch_first=True)
+    model.blocks = nn.Sequential(layer(), layer())
+    return model
+
+
+@pytest.mark.parametrize(
+    "build, saves",
+    [
+        *((build, True) for build in (vit, hub_vit, torchvision_vit)),
+        *((build, False) for build in (swin, beit, eva, post_norm)),
+        (partial(vit, global_pool="avg"), False),
+        (partial(vit, global_pool="max"), False),
+        (partial(vit, distilled=True), False),
+    ],
+)
+def test_the_last_mlp_skips_patches_only_where_nothing_reads_them(build, saves, monkeypatch):
+    monkeypatch.setattr(moase_pp.CpuKernels, "MIN_SIZE", 0)
+    monkeypatch.setattr(moase_pp.CpuKernels, "AVX512", False)
+    torch.manual_seed(0)
+    model = MoASEPP(build(), moase_pp.Config.paper("cifar10"), precision="fp32").student
+    weights = [nn.init.normal_(weight, std=0.3) for weight in model.parameters()]
+    side = 32 if build in (hub_vit, torchvision_vit, swin, beit, eva) else 16
+    x = images(4, size=(side, side))
+    moase_pp.run(model, x, bf16=False)  # the trial
+    results, work = [], []
+    for run in (model, partial(moase_pp.run, model, bf16=False)):
+        with FlopCounterMode(display=False) as counter:
+            logits = getattr(output := run(x), "logits", output)
+        gradients = torch.autograd.grad(logits.square().mean(), weights, materialize_grads=True)
+        results.append((logits, gradients))
+        work.append(counter.get_total_flops())
+    assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert (work[1] < work[0]) == saves
 
 
 class Wrapped(nn.Module):
