@@ -690,6 +690,9 @@ DOUBT = 0.1  # how far off the window's unevenness may be, for each probes' mean
 HISTORY = 1000  # images; within that doubt, their average unevenness counts instead
 FULL_SKEW = 0.19  # the unevenness at which skew is 1, as a share of `skew_limit`
 SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's logits
+# Drifting classes. A spell is the images since the look last changed.
+DRIFT_RAMP = 0.2, 0.4  # of a spell's average runs: where classes count as drifting
+DRIFT_WEIGHT, SETTLED = 2.0, 384  # see `cancelled`; the images until a spell's mean counts in full
 # The prior
 WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.25  # the two signs of a class's presence
 MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and around each image
@@ -701,8 +704,9 @@ GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
 SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
+DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdates the spell's mean
 # Forgetting
-OCTAVES, GRAIN = 4, 1e-6  # a look is the log energy of the edges at so many scales, plus GRAIN
+OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
 HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
 HARSH = 0.75  # but where the source's own shift is above this, any wider spread will do
@@ -772,7 +776,7 @@ def probed_bias(mean: Tensor, probes: Tensor, shift: Tensor) -> tuple[Tensor, Te
     return biases[best][0], shares[best][0]
 
 
-def moments_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+def column_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and variance, with the newest rows counting most."""
     weights = recency(rows)
     mean = weights @ rows
@@ -786,7 +790,17 @@ def credibility(logits: Tensor, probes: Tensor, share: Tensor) -> Tensor:
     differ far more than probes do, many classes are about, so that part is the likelier cause.
     """
     variety = recency(logits)[1:] @ logits.diff(dim=0).square().sum(1) / 2
-    return (moments_of(probes)[1].sum() / (share * variety + TINY)).clamp(max=1)
+    return (column_moments(probes)[1].sum() / (share * variety + TINY)).clamp(max=1)
+
+
+def cancelled(mean: Tensor, lasting: Tensor, bias: Tensor) -> Tensor:
+    """0 to 1: how far the classes cancel in a spell's `lasting` mean, which leaves only bias.
+
+    Classes that come and go take the window's `mean` away from the spell's. Where it stays
+    close, what both add to the probes' `bias` may as well be a fixed mix of classes.
+    """
+    moved, unexplained = (mean - lasting).square().sum(), (lasting - bias).square().sum()
+    return (DRIFT_WEIGHT * moved / (unexplained + TINY)).clamp(max=1)
 
 
 def presence(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -802,6 +816,7 @@ class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
     unevenness: Tensor  # of this window alone
+    runs: Tensor  # 0 to 1: how much more its neighbours share a class than any two images do
     scale: Tensor  # (C,) multiplies centred logits,
     offset: Tensor  # (C,) and this is added to them
     level: Tensor  # (C,) their mean after that
@@ -809,16 +824,16 @@ class Estimate(NamedTuple):
     prior: Tensor  # (n, C) and of each image's, which also follows its neighbours
 
 
-def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | None) -> Estimate:
-    """Tell a shift from skewed classes, given the latest centred logits (n, C) and their probes'.
+def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate:
+    """Tell a shift from skewed classes, given a `Window`'s memory and its spell's age.
 
     Both move the mean logits, but a probe shows only the shift's bias. What that leaves
     unexplained is the stream's own mix of classes, which is added back as a prior.
-    `usual` is the average unevenness of the windows before.
     """
+    logits, probes, usual = memory["recent"], memory["probes"], memory.get("usual")
     (count, classes), weights, unit = logits.shape, recency(logits), unit_of(logits)
-    logits, probes = logits / unit, probes / unit
-    mean, variance = moments_of(logits)
+    logits, probes, lasting = logits / unit, probes / unit, memory["lasting"] / unit
+    mean, variance = column_moments(logits)
     apart = torch.arange(count, device=mean.device)
     apart = (apart[:, None] - apart).abs()
     everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
@@ -838,6 +853,8 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
         skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
         belief = skew * credibility(logits, probes, share)
         bias, present = bias.lerp(probed, belief), skew * presence(logits, mean, variance)
+        drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
+        bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
 
     trust = min(count / ENOUGH, 1)
     scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew - 1))
@@ -849,17 +866,19 @@ def estimate(logits: Tensor, probes: Tensor, skew_limit: float, usual: Tensor | 
         mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
     terms = offset, weights @ logits, mix, prior
-    return Estimate(shift, skew, now, scale, *(unit * term for term in terms))
+    return Estimate(shift, skew, now, runs, scale, *(unit * term for term in terms))
 
 
 def looks_of(x: Tensor) -> Tensor:
-    """(B, OCTAVES). Noise, blur and contrast move these far more than an image's class does."""
-    energies = []
+    """(B, 2 + OCTAVES). Noise, blur, light and style move these far more than a class does."""
+    brightness = x.mean((1, 2, 3))
+    texture = x.diff(dim=3).abs_().sum((1, 2, 3)) / x[0].numel()  # which flat areas lack
+    energies = [texture.square()]
     for _ in range(OCTAVES):
         down, across = (x.diff(dim=dim).square_().sum((1, 2, 3)) for dim in (2, 3))
         energies.append((down + across) / x[0].numel())
         x = F.avg_pool2d(x, 2, ceil_mode=True)
-    return (torch.stack(energies, 1) + GRAIN).log()
+    return torch.column_stack([brightness, (torch.stack(energies, 1) + GRAIN).log()])
 
 
 def novelty(looks: Tensor, earlier: Tensor) -> Tensor:
@@ -892,10 +911,15 @@ class Affine(nn.Module):
 
 
 class Window:
-    """The latest logits, the correction that they call for, and the images not yet learned from."""
+    """The latest logits, the correction that they call for, and the images not yet learned from.
+
+    Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
+    the `usual` unevenness of the windows before; and the spell's `lasting` mean logits and `runs`.
+    """
 
     def __init__(self, config: Config) -> None:
-        self.config, self.seen = config, 0
+        self.config = config
+        self.seen = self.age = 0  # images, in all and in this spell
         self.memory: dict[str, Tensor] = {}
         self.waiting: list[list[Tensor]] = []
 
@@ -914,11 +938,12 @@ class Window:
             rows = rows[:, memory["live"]].clamp(min=MASKED)
             rows = rows - rows.mean(1, keepdim=True)
             memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
-        self.seen += len(raw)
-        usual, rate = memory.get("usual"), min(len(raw) / min(self.seen, HISTORY), 1)
-        shift, skew, now, *parts = estimate(memory["recent"], memory["probes"], c.skew_limit, usual)
+        self.seen, self.age = self.seen + len(raw), self.age + len(raw)
+        self.average("lasting", memory["recent"][-len(raw) :].mean(0), len(raw), self.age)
+        shift, skew, now, runs, *parts = estimate(memory, c.skew_limit, self.age)
+        self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
-            memory["usual"] = now if usual is None else usual.lerp(now, rate)
+            self.average("usual", now, len(raw), self.seen)
         scale, offset, level, mix, prior = (
             part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
             for part in parts
@@ -928,6 +953,11 @@ class Window:
         logits = Affine(scale, offset + prior)(raw)
         # Only an image's own evidence is sharpened: sharpening what all share would lock it in.
         return logits, (logits - prior - level) / (c.sharpen or 1) + prior + level, prior
+
+    def average(self, key: str, value: Tensor, count: int, total: int) -> None:
+        """A running mean: `value` stands for `count` of `total` images, or of the last HISTORY."""
+        rate = min(count / min(total, HISTORY), 1)
+        self.memory[key] = self.memory.get(key, value).lerp(value, rate)
 
     def correction(self) -> nn.Module:
         memory = self.memory
@@ -941,20 +971,31 @@ class Window:
         """For a step on so many images: its share of the rates, and the pull to the source."""
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
         pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
+        pace = pace * (1 - DRIFT_PACE * ramp(self.memory["runs"], *DRIFT_RAMP))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 
-    @torch.no_grad()
-    def forget(self, x: Tensor, model: Callable, weights: list[Any], sources: list[Tensor]) -> bool:
-        """On a new look, `model`'s weights return to the source unless they help. True if so."""
+    def notice(self, x: Tensor) -> Tensor:
+        """The latest images if they have a new look, which starts a new spell; otherwise none."""
         memory, batches = self.memory, [*(batch[0] for batch in self.waiting_like(x)), x]
-        if sum(map(len, batches)) < GROUP or not self.config.pull:
-            return False
+        if sum(map(len, batches)) < GROUP:
+            return x[:0]
         looks = looks_of(x := torch.cat(batches))
         earlier = memory.get("looks", looks[:0])
+        if earlier.shape[1] == OCTAVES:  # saved before release 0.5: these images lend the rest
+            earlier = torch.cat([looks[torch.arange(len(earlier)) % len(x), :-OCTAVES], earlier], 1)
         memory["looks"] = torch.cat([earlier, looks])[-max(self.config.window, ENOUGH) :]
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
+            return x[:0]
+        self.age = 0
+        return x
+
+    @torch.no_grad()
+    def forget(self, x: Tensor, model: Callable, weights: list[Any], sources: list[Tensor]) -> bool:
+        """`model`'s weights return to the source unless they help on images `x`. True if so."""
+        if not (len(x) and self.config.pull):
             return False
+        memory = self.memory
         learned, adapted = [w.clone() for w in weights], model(x)[:, memory["live"]]
         copy_all(weights, sources)
         source = model(x)[:, memory["live"]]
@@ -979,10 +1020,10 @@ class Window:
         return [torch.cat(column) for column in zip(*batches, strict=True)]
 
     def state(self) -> dict[str, Any]:
-        return {"seen": self.seen, "memory": self.memory, "waiting": self.waiting}
+        return {"seen": self.seen, "age": self.age, "memory": self.memory, "waiting": self.waiting}
 
     def load(self, state: dict[str, Any], device: torch.device) -> None:
-        self.seen = state.get("seen", 0)
+        self.seen, self.age = state.get("seen", 0), state.get("age", 0)
         self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
         self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
         if len(logits := state.get("recent", ())):  # format 1, which kept no probes
@@ -1025,7 +1066,8 @@ class Stabiliser(Window):
         seen = see(both)
         if not tta.finite(seen.views[0]):
             return None
-        if tta.learns and self.forget(x, lambda x: see(x).views[0], tta.weights, tta.starts):
+        novel = self.notice(x)
+        if tta.learns and self.forget(novel, lambda x: see(x).views[0], tta.weights, tta.starts):
             tta.optimizer.state.clear()
             seen = see(both)
         raw = tta.network.align(both, seen, tta.fusion())

@@ -518,7 +518,7 @@ def test_presence_tells_the_classes_that_occur_from_those_that_a_bias_lifts(modu
     labels, lifted = torch.randint(5, (128,), generator=rng()), torch.arange(10) >= 8
     logits = randn(128, 10) + 4 * F.one_hot(labels, 10) + 2.5 * lifted
     assert logits.mean(0)[lifted].min() > logits.mean(0)[:5].max()
-    found = module.presence(logits, *module.moments_of(logits))
+    found = module.presence(logits, *module.column_moments(logits))
     assert found[:5].min() > found[5:].max()
 
 
@@ -597,6 +597,54 @@ def test_the_prior_does_not_lock_onto_a_bias_that_the_probes_miss(module, classe
     assert accuracy(corrected, labels) > accuracy(logits, labels) + 0.2
 
 
+def unprobed(module, labels, batch=40):
+    """Accuracy on generated logits with a bias that the probes miss half of, and the window."""
+    shown, missed = randn(10, seed=1), 1.5 * randn(10, seed=2)
+    logits = randn(len(labels), 10) + 2.5 * F.one_hot(labels, 10) + shown + missed
+    probes, window = randn(len(labels) // 5, 10, seed=3) + shown, module.Window(module.Config())
+    pairs = zip(logits.split(batch), probes.split(batch // 5), strict=True)
+    return accuracy(torch.cat([window.observe(*pair)[0] for pair in pairs]), labels), window
+
+
+@both
+@pytest.mark.parametrize("batch", [5, 40])
+def test_drifting_classes_cancel_in_a_spell_and_show_the_bias(module, batch, monkeypatch):
+    drifting = torch.randint(10, (30,), generator=rng()).repeat_interleave(40)
+    fixed = torch.randint(3, (1200,), generator=rng())
+    after = [unprobed(module, labels, batch)[0] for labels in (drifting, fixed)]
+    monkeypatch.setattr(module, "DRIFT_WEIGHT", 0)
+    before = [unprobed(module, labels, batch)[0] for labels in (drifting, fixed)]
+    assert after[0] > before[0] + 0.05
+    assert after[1] == pytest.approx(before[1], abs=0.005)
+
+
+@both
+def test_a_video_of_one_class_is_not_taken_for_drifting_classes(module):
+    frames = randn(100, 10).repeat_interleave(12, 0) + 3 * torch.eye(10)[0]
+    window, probes = module.Window(module.Config()), randn(240, 10, seed=1)
+    pairs = zip(frames.split(40), probes.split(8), strict=True)
+    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    assert window.memory["runs"] > module.DRIFT_RAMP[1]
+    assert accuracy(corrected, 0) > accuracy(frames, 0)
+
+
+@both
+@given(seeds, st.lists(st.integers(1, 200), min_size=1, max_size=5))
+def test_a_spells_mean_is_its_images_mean_however_they_are_batched(module, seed, batches):
+    logits, window = randn(sum(batches), 4, seed=seed), module.Window(module.Config())
+    for batch in logits.split(batches):
+        window.observe(batch, batch[:0])
+    assert_close(window.memory["lasting"], logits.mean(0) - logits.mean())
+
+
+@pytest.mark.parametrize("method", [MoASEPP, DAlign, moase_pp.Correction])
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_new_look_starts_a_new_spell(method, batch):
+    tta, x = method(trained_vit()), torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], 0.6)])
+    ages = [(tta(part), tta.stabiliser.age)[1] for part in x.split(batch)]
+    assert max(ages) >= 64 and ages[-1] <= 32
+
+
 @both
 @given(seeds, st.integers(1, 20), st.integers(32, 128))
 def test_novelty_is_the_mahalanobis_distance(module, seed, count, window):
@@ -607,11 +655,11 @@ def test_novelty_is_the_mahalanobis_distance(module, seed, count, window):
 
 
 @both
-def test_noise_blur_and_fog_look_new_and_fresh_images_do_not(module):
+def test_noise_blur_fog_and_light_look_new_and_fresh_images_do_not(module):
     earlier, x = module.looks_of(shapes(128, 0)[0]), shapes(16, 1)[0]
-    changed = x + 0.1 * images(16), gaussian_blur(x, 3), fogged(x, 0.3)
+    changed = x + 0.1 * images(16), gaussian_blur(x, 3), fogged(x, 0.3), x + 0.2
     found = [module.novelty(module.looks_of(y), earlier) for y in (x, *changed)]
-    assert [distance > module.NEW_LOOK for distance in found] == [False, True, True, True]
+    assert [distance > module.NEW_LOOK for distance in found] == [False, *[True] * 4]
 
 
 @both
@@ -637,7 +685,7 @@ def test_weights_are_forgotten_on_a_new_look_unless_they_help(
         return weight[0] * (30 if sure else 1) * bars + (1 + weight[1]) * torch.linspace(0, 1, 5)
 
     for x in torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], density)]).split(batch):
-        window.forget(x, model, [weight], [torch.tensor([1.0, 0.0])])
+        window.forget(window.notice(x), model, [weight], [torch.tensor([1.0, 0.0])])
         window.gather(x, window.observe(model(x), model(x[:0]))[0])
     assert torch.equal(weight, torch.tensor([gain, 0.5] if kept else [1.0, 0.0]))
 

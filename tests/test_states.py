@@ -1,4 +1,4 @@
-"""States that 0.1.1 and 0.2.0 wrote open whole. Each file also holds what they predicted."""
+"""States that 0.1.1, 0.2.0 and 0.4.1 wrote open whole. Each file also holds what they predicted."""
 
 from pathlib import Path
 
@@ -64,11 +64,23 @@ def test_stable_recipes_keep_their_weights_moments_bank_and_window(name, its_con
     assert not same(tta.state_dict()["weights"], old["weights"])
 
 
-@pytest.mark.parametrize("name", ["moasepp", "dalign"])
-def test_states_without_looks_or_history_predict_the_same_and_go_on(name):
+@pytest.mark.parametrize("name", ["moasepp", "dalign", "moasepp-looks", "dalign-looks"])
+def test_states_without_looks_history_or_a_spell_predict_the_same_and_go_on(name):
     tta, saved = opened(name, folder=RELEASED.with_name("format2"))
     new, old = tta.state_dict(), saved["state"]
+    assert new.pop("age") == 0
     assert same(new.pop("optimizer")["state"], old.pop("optimizer")["state"]) and same(new, old)
     assert_close(tta.predict(saved["input"]), saved["logits"], atol=1e-4, rtol=0)
     assert tta(images(20)).isfinite().all()
     assert not same(tta.state_dict()["weights"], old["weights"])
+
+
+@pytest.mark.parametrize("name", ["moasepp-looks", "dalign-looks"])
+@pytest.mark.parametrize("contrast, age", [(1, 60), (0.3, 20)])
+def test_looks_without_brightness_and_texture_still_tell_a_change(name, contrast, age):
+    tta, saved = opened(name, folder=RELEASED.with_name("format2"))
+    tta.stabiliser.age = 40
+    tta(contrast * images(20, seed=9))
+    state = tta.state_dict()
+    assert state["age"] == age
+    assert same(state["memory"]["looks"][:40, 2:], saved["state"]["memory"]["looks"])
