@@ -462,13 +462,18 @@ def accuracy(logits, labels):
     return (logits.argmax(1) == labels).float().mean().item()
 
 
+def replayed(window, logits, probes, batch=40):
+    """The corrected logits, batch by batch, with a probe for every five images."""
+    pairs = zip(logits.split(batch), probes.split(batch // 5), strict=True)
+    return torch.cat([window.observe(*pair)[0] for pair in pairs])
+
+
 def simulated(module, labels, classes, bias, margin=3, **fields):
     """Generated logits of a model that a shift has biased: before and after the correction."""
     lean, window = bias * randn(classes, seed=1), module.Window(module.Config(**fields))
     logits = randn(len(labels), classes) + margin * F.one_hot(labels, classes) + lean
     probes = randn(len(labels) // 5, classes, seed=2) + lean
-    pairs = zip(logits.split(40), probes.split(8), strict=True)
-    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    corrected = replayed(window, logits, probes)
     return accuracy(logits, labels), accuracy(corrected, labels), window.estimates()
 
 
@@ -592,18 +597,16 @@ def test_the_prior_does_not_lock_onto_a_bias_that_the_probes_miss(module, classe
     )
     logits = 0.5 * randn(640, classes) + 1.5 * F.one_hot(labels, classes) + 2 * shown + 1.5 * missed
     probes, window = 0.25 * randn(128, classes, seed=1) + 2 * shown, module.Window(module.Config())
-    pairs = zip(logits.split(40), probes.split(8), strict=True)
-    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    corrected = replayed(window, logits, probes)
     assert accuracy(corrected, labels) > accuracy(logits, labels) + 0.2
 
 
-def unprobed(module, labels, batch=40):
-    """Accuracy on generated logits with a bias that the probes miss half of, and the window."""
+def unprobed(module, labels, batch):
+    """Accuracy on generated logits with a bias that the probes miss much of."""
     shown, missed = randn(10, seed=1), 1.5 * randn(10, seed=2)
     logits = randn(len(labels), 10) + 2.5 * F.one_hot(labels, 10) + shown + missed
     probes, window = randn(len(labels) // 5, 10, seed=3) + shown, module.Window(module.Config())
-    pairs = zip(logits.split(batch), probes.split(batch // 5), strict=True)
-    return accuracy(torch.cat([window.observe(*pair)[0] for pair in pairs]), labels), window
+    return accuracy(replayed(window, logits, probes, batch), labels)
 
 
 @both
@@ -611,9 +614,9 @@ def unprobed(module, labels, batch=40):
 def test_drifting_classes_cancel_in_a_spell_and_show_the_bias(module, batch, monkeypatch):
     drifting = torch.randint(10, (30,), generator=rng()).repeat_interleave(40)
     fixed = torch.randint(3, (1200,), generator=rng())
-    after = [unprobed(module, labels, batch)[0] for labels in (drifting, fixed)]
+    after = [unprobed(module, labels, batch) for labels in (drifting, fixed)]
     monkeypatch.setattr(module, "DRIFT_WEIGHT", 0)
-    before = [unprobed(module, labels, batch)[0] for labels in (drifting, fixed)]
+    before = [unprobed(module, labels, batch) for labels in (drifting, fixed)]
     assert after[0] > before[0] + 0.05
     assert after[1] == pytest.approx(before[1], abs=0.005)
 
@@ -622,8 +625,7 @@ def test_drifting_classes_cancel_in_a_spell_and_show_the_bias(module, batch, mon
 def test_a_video_of_one_class_is_not_taken_for_drifting_classes(module):
     frames = randn(100, 10).repeat_interleave(12, 0) + 3 * torch.eye(10)[0]
     window, probes = module.Window(module.Config()), randn(240, 10, seed=1)
-    pairs = zip(frames.split(40), probes.split(8), strict=True)
-    corrected = torch.cat([window.observe(*pair)[0] for pair in pairs])
+    corrected = replayed(window, frames, probes)
     assert window.memory["runs"] > module.DRIFT_RAMP[1]
     assert accuracy(corrected, 0) > accuracy(frames, 0)
 
