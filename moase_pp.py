@@ -438,7 +438,7 @@ class MoASEPP(nn.Module):
 
     @property
     def estimates(self) -> dict[str, float]:
-        """How shifted and how skewed the stabiliser takes the latest images to be, 0 to 1."""
+        """The stabiliser's view of the latest images, 0 to 1: shifted, skewed, of many classes."""
         return self.stabiliser.estimates() if self.stabiliser else {}
 
     @torch.no_grad()
@@ -683,6 +683,10 @@ DOUBT = 0.1  # how far off the window's unevenness may be, for each probes' mean
 HISTORY = 1000  # images; within that doubt, their average unevenness counts instead
 FULL_SKEW = 0.19  # the unevenness at which skew is 1, as a share of `skew_limit`
 SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's logits
+# Few classes
+CAUTION = 1 / 3  # of the probes' bias is removed where one or two classes could pass for it
+MANY_RAMP = 0.2, 0.4  # of the logits' upper tails: where the classes count as many
+DISTINCT = 0.7  # with less `variety` than this, neighbours count partly as frames of a video
 # Drifting classes. A spell is the images since the look last changed.
 DRIFT_RAMP = 0.2, 0.4  # of a spell's average runs: where classes count as drifting
 DRIFT_WEIGHT, SETTLED = 2.0, 384  # see `cancelled`; the images until a spell's mean counts in full
@@ -698,6 +702,7 @@ ENOUGH = 32  # images; with fewer, the correction is partial and a step is small
 SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdates the spell's mean
+FEW_SKEW = 0.5  # from this skew, few classes are not learned from: sharpening would split them
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
@@ -776,14 +781,20 @@ def column_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     return mean, weights @ (rows - mean).square() + TINY
 
 
-def credibility(logits: Tensor, probes: Tensor, share: Tensor) -> Tensor:
-    """0 to 1: how far to take what the probes leave of the mean for a mix of classes.
+def variety(logits: Tensor, probes: Tensor) -> Tensor:
+    """How much neighbouring images' logits differ, over how much any two probes' do."""
+    change = recency(logits)[1:] @ logits.diff(dim=0).square().sum(1) / 2
+    return change / column_moments(probes)[1].sum()
 
-    They miss part of the bias, and more the larger their `share` is. Where neighbouring images
-    differ far more than probes do, many classes are about, so that part is the likelier cause.
+
+def many_classes(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """0 to 1: the evidence against one or two classes, whose probes would keep them as a bias.
+
+    Among many, each class is rare, so its logit has a long upper tail. And the more the mean
+    outweighs the variance, the less a class can explain it. Few logits are weak evidence.
     """
-    variety = recency(logits)[1:] @ logits.diff(dim=0).square().sum(1) / 2
-    return (column_moments(probes)[1].sum() / (share * variety + TINY)).clamp(max=1)
+    tails = (recency(logits) @ (logits - mean).relu() ** 4 / variance).sum() / variance.sum()
+    return ramp((1 - 1 / len(mean)) ** 2 * tails / variance.mean(), *MANY_RAMP)
 
 
 def cancelled(mean: Tensor, lasting: Tensor, bias: Tensor) -> Tensor:
@@ -808,6 +819,7 @@ def presence(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
+    many: Tensor  # 0 to 1: how plainly there are more than one or two of them
     unevenness: Tensor  # of this window alone
     runs: Tensor  # 0 to 1: how much more its neighbours share a class than any two images do
     scale: Tensor  # (C,) multiplies centred logits,
@@ -834,17 +846,21 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
     skew = runs = now = belief = present = mean.new_zeros(())
-    shift = mean.new_ones(())  # without probes, a shift is assumed
+    shift = many = mean.new_ones(())  # without probes, both are assumed
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift = ratio.clamp(max=1)
-        probed, share = probed_bias(mean, probes, shift)
+        varied = variety(logits, probes)
+        many = many_classes(logits, mean, variance) * ramp(varied, 0, DISTINCT)
+        part = CAUTION + (1 - CAUTION) * many
+        probed, share = (part * term for term in probed_bias(mean, probes, shift))
         crowding = agreement(logits - probed, everyone)
         runs = agreement(logits - probed, near) - crowding
         now = (crowding + agreement(logits - mean, everyone)) / skew_limit
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
         skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
-        belief = skew * credibility(logits, probes, share)
+        # What a large share leaves of varied images is likelier missed bias than a mix of classes.
+        belief = skew / (share * varied).clamp(min=1)
         bias, present = bias.lerp(probed, belief), skew * presence(logits, mean, variance)
         drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
         bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
@@ -859,7 +875,7 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
     terms = offset, weights @ logits, mix, prior
-    return Estimate(shift, skew, now, runs, scale, *(unit * term for term in terms))
+    return Estimate(shift, skew, many, now, runs, scale, *(unit * term for term in terms))
 
 
 def looks_of(x: Tensor) -> Tensor:
@@ -933,7 +949,7 @@ class Window:
             memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
         self.seen, self.age = self.seen + len(raw), self.age + len(raw)
         self.average("lasting", memory["recent"][-len(raw) :].mean(0), len(raw), self.age)
-        shift, skew, now, runs, *parts = estimate(memory, c.skew_limit, self.age)
+        shift, skew, many, now, runs, *parts = estimate(memory, c.skew_limit, self.age)
         self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
             self.average("usual", now, len(raw), self.seen)
@@ -941,7 +957,7 @@ class Window:
             part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
             for part in parts
         )
-        memory |= {"scale": scale, "offset": offset + mix, "shift": shift, "skew": skew}
+        memory.update(scale=scale, offset=offset + mix, shift=shift, skew=skew, many=many)
         prior = prior[-len(raw) :]
         logits = Affine(scale, offset + prior)(raw)
         # Only an image's own evidence is sharpened: sharpening what all share would lock it in.
@@ -957,14 +973,15 @@ class Window:
         return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
 
     def estimates(self) -> dict[str, float]:
-        probed = len(self.memory.get("probes", ())) > 0
-        return {key: float(self.memory[key]) for key in ("shift", "skew") if probed}
+        keys = ("shift", "skew", "many") if len(self.memory.get("probes", ())) else ()
+        return {key: float(self.memory[key]) for key in keys if key in self.memory}
 
     def schedule(self, count: int) -> list[float]:
         """For a step on so many images: its share of the rates, and the pull to the source."""
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
         pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
         pace = pace * (1 - DRIFT_PACE * ramp(self.memory["runs"], *DRIFT_RAMP))
+        pace = pace * (1 - ramp(skew, 0, FEW_SKEW) * (1 - self.memory["many"]))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 

@@ -499,6 +499,51 @@ def test_the_correction_does_not_take_uneven_classes_for_a_bias(module, mix):
 
 
 @both
+@pytest.mark.parametrize("classes, rare", [(2, 0.05), (4, 0.05), (10, 0.0)])
+def test_a_majority_class_that_the_probes_keep_is_not_removed_as_a_bias(module, classes, rare):
+    """As where a class is a colour: scrambled, its images still look like it."""
+    labels = torch.tensor([1.0] + [rare] * (classes - 1)).multinomial(1200, True, generator=rng())
+    signal = 2 * F.one_hot(labels, classes)
+    logits, probes = randn(1200, classes) + signal, randn(240, classes, seed=1) + signal[::5]
+    corrected = replayed(module.Window(module.Config()), logits, probes)
+    assert accuracy(corrected, labels) > accuracy(logits, labels) - 0.02
+
+
+@both
+@given(seeds)
+def test_ten_classes_count_as_many_and_two_do_not(module, seed):
+    def many(present):
+        labels = torch.randint(present, (128,), generator=rng(seed))
+        logits = randn(128, 10, seed=seed) + 6 * F.one_hot(labels, 10)
+        logits = (logits - logits.mean(1, keepdim=True)) / module.unit_of(logits)
+        return module.many_classes(logits, *module.column_moments(logits))
+
+    assert many(10) > 0.9 and many(2) < 0.1
+
+
+@both
+def test_a_videos_repeated_frames_are_hardly_learned_from(module):
+    def pace(repeats):
+        labels, lean = torch.randint(10, (240 // repeats,), generator=rng()), 2 * randn(10, seed=2)
+        logits = randn(len(labels), 10) + 3 * F.one_hot(labels, 10) + lean
+        window = module.Window(module.Config())
+        replayed(window, logits.repeat_interleave(repeats, 0), randn(48, 10, seed=1) + lean)
+        return window.schedule(40)[0]
+
+    assert pace(1) > 0.9 and pace(12) < 0.1
+
+
+@both
+@given(seeds, st.integers(2, 12), st.integers(2, 60))
+def test_variety_compares_neighbours_with_probes(module, seed, classes, count):
+    logits, probes = randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
+    steps = [i * math.dist(logits[i - 2], logits[i - 1]) ** 2 / 2 for i in range(2, count + 1)]
+    spread = np.trace(np.cov(probes.T, aweights=range(1, 10), bias=True))
+    expected = sum(steps) / sum(range(1, count + 1)) / spread
+    assert module.variety(logits, probes) == pytest.approx(expected, rel=1e-3)
+
+
+@both
 @given(seeds, st.integers(2, 12), st.integers(1, 60))
 def test_the_correction_favours_no_class_and_no_level(module, seed, classes, count):
     logits, probes = 3 * randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
