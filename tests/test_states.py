@@ -71,7 +71,9 @@ def test_states_without_looks_history_or_a_spell_predict_the_same_and_go_on(name
     assert new.pop("age") == 0
     assert same(new.pop("optimizer")["state"], old.pop("optimizer")["state"]) and same(new, old)
     assert_close(tta.predict(saved["input"]), saved["logits"], atol=1e-4, rtol=0)
+    assert [*tta.estimates] == ["shift", "skew"]
     assert tta(images(20)).isfinite().all()
+    assert [*tta.estimates] == ["shift", "skew", "many"]
     assert not same(tta.state_dict()["weights"], old["weights"])
 
 
