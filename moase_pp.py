@@ -981,7 +981,8 @@ class Window:
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
         pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
         pace = pace * (1 - DRIFT_PACE * ramp(self.memory["runs"], *DRIFT_RAMP))
-        pace = pace * (1 - ramp(skew, 0, FEW_SKEW) * (1 - self.memory["many"]))
+        few = min(self.seen / ENOUGH, 1) * (1 - self.memory["many"])  # tails take images to show
+        pace = pace * (1 - few * ramp(skew, 0, FEW_SKEW))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
 
