@@ -71,6 +71,7 @@ class Config:
     skew_limit: float = 0.7  # higher takes more streams for even; 0: the classes are even
     sharpen: float = 0.5  # temperature of the target; 0: as it is
     pull: float = 0.02  # the share by which weights return to the source, an update; 0: never
+    prototypes: float = 0.8  # the most that their scores count in a logit; 0: no prototypes
     # Running
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     seed: int = 1
@@ -82,8 +83,8 @@ class Config:
             raise ValueError(f"masks must be a tuple of shares between 0 and 1, not {self.masks!r}")
         if not (self.bank_size is None or (isinstance(self.bank_size, int) and self.bank_size > 0)):
             raise ValueError(f"bank_size must be None or above 0, not {self.bank_size!r}")
-        if max(self.bank_ready, self.fusion, self.depth, self.pull) > 1:
-            raise ValueError("bank_ready, fusion, depth and pull are shares, from 0 to 1")
+        if max(self.bank_ready, self.fusion, self.depth, self.pull, self.prototypes) > 1:
+            raise ValueError("bank_ready, fusion, depth, pull and prototypes are shares, up to 1")
         if self.align_prompt and not self.second_pass:
             raise ValueError("align_prompt needs second_pass=True")
 
@@ -363,7 +364,7 @@ class DAlign(nn.Module):
 
     def predictor(self) -> nn.Module:
         matrices = self.prompt_for(self.config.second_pass)
-        correction = self.stabiliser.correction() if self.stabiliser else nn.Identity()
+        correction = self.stabiliser.correction() if self.stabiliser else None
         return Predictor(self.network, matrices, self.fusion(), correction)
 
     @torch.inference_mode(False)
@@ -578,7 +579,11 @@ class Predictor(nn.Module):
     """The prompt, the model, the fusion and then a `correction`."""
 
     def __init__(
-        self, network: Network, matrices: list[Tensor], fusion: Fusion | None, correction: nn.Module
+        self,
+        network: Network,
+        matrices: list[Tensor],
+        fusion: Fusion | None,
+        correction: nn.Module | None,
     ) -> None:
         super().__init__()
         self.network, self.matrices = network, nn.ParameterList(matrices)
@@ -586,7 +591,8 @@ class Predictor(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = prompt(x, *self.matrices) if self.matrices else x
-        return self.correction(self.network.align(x, self.network(x), self.fusion))
+        logits = self.network.align(x, seen := self.network(x), self.fusion)
+        return self.correction(logits, seen.features) if self.correction else logits
 
 
 def early_norms(model: nn.Module, depth: float) -> list[Tensor]:
@@ -703,6 +709,10 @@ MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and aroun
 RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
 EM_ROUNDS, EM_SHARPEN = 2, 3.0
 FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
+# Prototypes
+SAMPLE = 512  # they are fitted to the features of so many of the spell's latest images
+RIDGE = 0.25  # times the variance of the features' main directions, added to every direction's
+MEMBERS = 10  # a prototype of so many images is trusted half
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
@@ -885,6 +895,32 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     return Estimate(shift, skew, many, now, runs, scale, *(unit * term for term in terms))
 
 
+class Prototypes(NamedTuple):
+    """The stream's own classifier. A shift moves each class to where the head does not look."""
+
+    weight: Tensor  # (d, C): each class's mean feature, whitened
+    bias: Tensor  # (C,)
+    trust: Tensor  # (C,) 0 to 1: how far its scores replace the logits
+
+
+def fit_prototypes(features: Tensor, votes: Tensor, logits: Tensor) -> Prototypes:
+    """Ridge regression from features (n, d) to their predicted probabilities, `votes` (n, C).
+
+    Scores get the mean and spread of the last images' `logits` (m, C). A class is trusted as far
+    as the two agree when each image's own vote is left out, which noise cannot bring about.
+    """
+    centred, eye = features - features.mean(0), torch.eye(len(votes), device=votes.device)
+    gram = centred @ centred.T  # (n, n), so that wide features cost no more
+    ridge = RIDGE * gram.square().sum() / (gram.trace() + TINY) + TINY
+    inverse = torch.linalg.inv_ex(gram / ridge + eye).inverse
+    scores = (inverse * (eye - 1))[-len(logits) :] @ votes  # the hat matrix, less its diagonal
+    scores, deviations = scores - scores.mean(0), logits - logits.mean(0)
+    stretch = deviations.norm(dim=0) / (scores.norm(dim=0) + TINY)
+    weight, members = centred.T @ inverse / ridge @ votes * stretch, votes.sum(0)
+    trust = F.cosine_similarity(scores, deviations, 0).relu() ** 2 * members / (members + MEMBERS)
+    return Prototypes(weight, logits.mean(0) - features[-len(logits) :].mean(0) @ weight, trust)
+
+
 def looks_of(x: Tensor) -> Tensor:
     """(B, 2 + OCTAVES). Noise, blur, light and style move these far more than a class does."""
     brightness = x.mean((1, 2, 3))
@@ -910,27 +946,39 @@ def spread(logits: Tensor) -> Tensor:
 
 
 class Affine(nn.Module):
-    """A correction: centred logits times `scale`, plus `offset`. A scale of 0 leaves a class be."""
+    """A correction: centred logits, mixed with any `Prototypes`' scores, times scale, plus offset.
+
+    A scale of 0 leaves a class be.
+    """
 
     scale: Tensor
     offset: Tensor
+    weight: Tensor
+    bias: Tensor
+    trust: Tensor | None
 
-    def __init__(self, scale: Tensor, offset: Tensor) -> None:
+    def __init__(self, scale: Tensor, offset: Tensor, memory: dict[str, Tensor]) -> None:
         super().__init__()
         self.register_buffer("scale", scale)
         self.register_buffer("offset", offset)
+        for name in Prototypes._fields:
+            self.register_buffer(name, memory.get(name))
 
-    def forward(self, logits: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, features: Tensor | None = None) -> Tensor:
         live = self.scale > 0
         centre = (logits.clamp(min=MASKED) * live).sum(1, keepdim=True) / live.sum()
-        return torch.where(live, (logits - centre) * self.scale + self.offset + centre, logits)
+        centred = logits - centre
+        if self.trust is not None and features is not None:
+            centred = centred.lerp(features @ self.weight + self.bias, self.trust)
+        return torch.where(live, centred * self.scale + self.offset + centre, logits)
 
 
 class Window:
     """The latest logits, the correction that they call for, and the images not yet learned from.
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
-    the `usual` unevenness of the windows before; and the spell's `lasting` mean logits and `runs`.
+    the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; and
+    a `sample` of its features, their `votes`, and the `Prototypes` fitted to them.
     """
 
     def __init__(self, config: Config) -> None:
@@ -945,7 +993,9 @@ class Window:
         chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
         return scramble(chosen, rng, math.ceil(self.seen / PROBE_EVERY))
 
-    def observe(self, raw: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def observe(
+        self, raw: Tensor, probes: Tensor, features: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Take in a batch's logits and its probes'. Returns predictions, targets and log priors."""
         c, memory, size = self.config, self.memory, max(self.config.window, len(raw))
         if "live" not in memory:
@@ -960,24 +1010,42 @@ class Window:
         self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
             self.average("usual", now, len(raw), self.seen)
-        scale, offset, level, mix, prior = (
-            part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
-            for part in parts
-        )
+        scale, offset, level, mix, prior = (self.widen(part, raw.shape[1]) for part in parts)
         memory.update(scale=scale, offset=offset + mix, shift=shift, skew=skew, many=many)
         prior = prior[-len(raw) :]
-        logits = Affine(scale, offset + prior)(raw)
+        correct = Affine(scale, offset + prior, memory)
         # Only an image's own evidence is sharpened: sharpening what all share would lock it in.
-        return logits, (logits - prior - level) / (c.sharpen or 1) + prior + level, prior
+        target = (correct(raw) - prior - level) / (c.sharpen or 1) + prior + level
+        logits = correct(raw, features)
+        if c.prototypes and features is not None:
+            self.vote(features, logits)
+        return logits, target, prior
+
+    def widen(self, part: Tensor, classes: int) -> Tensor:
+        """Values for the live classes, with zeros for the masked ones."""
+        return part.new_zeros(*part.shape[:-1], classes).index_copy(-1, self.memory["live"], part)
+
+    def vote(self, features: Tensor, logits: Tensor) -> None:
+        """Add a batch to the sample, and fit the prototypes again once in ENOUGH images."""
+        memory, recent = self.memory, self.memory["recent"]
+        votes = (logits[:, memory["live"]] / unit_of(recent)).softmax(1)
+        for key, rows in (("sample", features), ("votes", votes)):
+            memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-SAMPLE:]
+        if self.age % ENOUGH < len(votes):
+            sample = memory["sample"]
+            weight, bias, trust = fit_prototypes(sample, memory["votes"], recent[-len(sample) :])
+            trust = trust * self.config.prototypes * ramp(memory["shift"], *SHIFT_RAMP)
+            for key, part in zip(Prototypes._fields, (weight, bias, trust), strict=True):
+                memory[key] = self.widen(part, logits.shape[1])
 
     def average(self, key: str, value: Tensor, count: int, total: int) -> None:
         """A running mean: `value` stands for `count` of `total` images, or of the last HISTORY."""
         rate = min(count / min(total, HISTORY), 1)
         self.memory[key] = self.memory.get(key, value).lerp(value, rate)
 
-    def correction(self) -> nn.Module:
+    def correction(self) -> nn.Module | None:
         memory = self.memory
-        return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
+        return Affine(memory["scale"], memory["offset"], memory) if "scale" in memory else None
 
     def estimates(self) -> dict[str, float]:
         keys = ("shift", "skew", "many") if len(self.memory.get("probes", ())) else ()
@@ -1006,6 +1074,8 @@ class Window:
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
             return x[:0]
         self.age = 0
+        for key in ("sample", "votes", *Prototypes._fields):
+            memory.pop(key, None)
         return x
 
     @torch.no_grad()
@@ -1089,7 +1159,7 @@ class Stabiliser(Window):
             tta.optimizer.state.clear()
             seen = see(both)
         raw = tta.network.align(both, seen, tta.fusion())
-        logits, target, prior = self.observe(raw[:count], raw[count:])
+        logits, target, prior = self.observe(raw[:count], raw[count:], seen.features[:count])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
         views = torch.stack(seen.views, 1)[:count]
         offers = seen.features[:count], logits - prior, views

@@ -82,6 +82,7 @@ class Config:
     sharpen: float = 0.5  # temperature of the target; 0: as it is
     pull: float = 0.02  # the share by which weights return to the source, an update; 0: never
     mask: float = 0.25  # the share of tokens that the student's view lacks
+    prototypes: float = 0.8  # the most that their scores count in a logit; 0: no prototypes
     # Running
     mean: tuple[float, ...] | None = None  # x = (pixels - mean) / std; None: the model's own
     std: tuple[float, ...] | None = None
@@ -90,8 +91,8 @@ class Config:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if max(self.ema, self.restore, self.pull, self.mask) >= 1:
-            raise ValueError("ema, restore, pull and mask must be below 1")
+        if max(self.ema, self.restore, self.pull, self.mask, self.prototypes) >= 1:
+            raise ValueError("ema, restore, pull, mask and prototypes must be below 1")
         if not (self.experts and self.views and self.temperature):
             raise ValueError("experts, views and temperature must be above 0")
         valid = [isinstance(r, int) and r > 0 for r in self.ranks()] == [True] * self.experts
@@ -447,7 +448,7 @@ class MoASEPP(nn.Module):
         return self.predictor()(checked(x))
 
     def predictor(self) -> nn.Module:
-        correction = self.stabiliser.correction() if self.stabiliser else nn.Identity()
+        correction = self.stabiliser.correction() if self.stabiliser else None
         return Predictor(self.teacher, self.bf16, correction)
 
     @torch.inference_mode(False)
@@ -534,12 +535,26 @@ kernels = plain_kernels  # the context in which a model runs on a CPU
 class Predictor(nn.Module):
     """A model's logits in fp32, after a `correction`."""
 
-    def __init__(self, model: nn.Module, bf16: bool, correction: nn.Module) -> None:
+    def __init__(self, model: nn.Module, bf16: bool, correction: nn.Module | None) -> None:
         super().__init__()
         self.model, self.bf16, self.correction = model, bf16, correction
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.correction(run(self.model, x, self.bf16))
+        logits, features = read(self.model, x, self.bf16)
+        return self.correction(logits, features) if self.correction else logits
+
+
+class Tap(TorchFunctionMode):
+    """Notes the input of the last linear layer that is given one row an image: the head's."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count, self.features = count, cast(Tensor | None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and args and args[0].shape[:-1] == (self.count,):
+            self.features = args[0]
+        return func(*args, **kwargs or {})
 
 
 def check_fields(config: Any) -> None:
@@ -638,6 +653,13 @@ def run(model: nn.Module, x: Tensor, bf16: bool) -> Tensor:
         return logits_of(model, model(x.float())).float()
 
 
+def read(model: nn.Module, x: Tensor, bf16: bool) -> tuple[Tensor, Tensor | None]:
+    """A model's logits and, if it has a linear head, the features that they come from."""
+    with Tap(x.shape[0]) as tap:
+        logits = run(model, x, bf16)
+    return logits, None if tap.features is None else tap.features.float()
+
+
 def logits_of(model: nn.Module, output: Any) -> Tensor:
     """Of several outputs: the one named so, or else the first as wide as the last linear layer."""
     if isinstance(output, Mapping):
@@ -696,6 +718,10 @@ MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and aroun
 RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
 EM_ROUNDS, EM_SHARPEN = 2, 3.0
 FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
+# Prototypes
+SAMPLE = 512  # they are fitted to the features of so many of the spell's latest images
+RIDGE = 0.25  # times the variance of the features' main directions, added to every direction's
+MEMBERS = 10  # a prototype of so many images is trusted half
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
@@ -878,6 +904,32 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     return Estimate(shift, skew, many, now, runs, scale, *(unit * term for term in terms))
 
 
+class Prototypes(NamedTuple):
+    """The stream's own classifier. A shift moves each class to where the head does not look."""
+
+    weight: Tensor  # (d, C): each class's mean feature, whitened
+    bias: Tensor  # (C,)
+    trust: Tensor  # (C,) 0 to 1: how far its scores replace the logits
+
+
+def fit_prototypes(features: Tensor, votes: Tensor, logits: Tensor) -> Prototypes:
+    """Ridge regression from features (n, d) to their predicted probabilities, `votes` (n, C).
+
+    Scores get the mean and spread of the last images' `logits` (m, C). A class is trusted as far
+    as the two agree when each image's own vote is left out, which noise cannot bring about.
+    """
+    centred, eye = features - features.mean(0), torch.eye(len(votes), device=votes.device)
+    gram = centred @ centred.T  # (n, n), so that wide features cost no more
+    ridge = RIDGE * gram.square().sum() / (gram.trace() + TINY) + TINY
+    inverse = torch.linalg.inv_ex(gram / ridge + eye).inverse
+    scores = (inverse * (eye - 1))[-len(logits) :] @ votes  # the hat matrix, less its diagonal
+    scores, deviations = scores - scores.mean(0), logits - logits.mean(0)
+    stretch = deviations.norm(dim=0) / (scores.norm(dim=0) + TINY)
+    weight, members = centred.T @ inverse / ridge @ votes * stretch, votes.sum(0)
+    trust = F.cosine_similarity(scores, deviations, 0).relu() ** 2 * members / (members + MEMBERS)
+    return Prototypes(weight, logits.mean(0) - features[-len(logits) :].mean(0) @ weight, trust)
+
+
 def looks_of(x: Tensor) -> Tensor:
     """(B, 2 + OCTAVES). Noise, blur, light and style move these far more than a class does."""
     brightness = x.mean((1, 2, 3))
@@ -903,27 +955,39 @@ def spread(logits: Tensor) -> Tensor:
 
 
 class Affine(nn.Module):
-    """A correction: centred logits times `scale`, plus `offset`. A scale of 0 leaves a class be."""
+    """A correction: centred logits, mixed with any `Prototypes`' scores, times scale, plus offset.
+
+    A scale of 0 leaves a class be.
+    """
 
     scale: Tensor
     offset: Tensor
+    weight: Tensor
+    bias: Tensor
+    trust: Tensor | None
 
-    def __init__(self, scale: Tensor, offset: Tensor) -> None:
+    def __init__(self, scale: Tensor, offset: Tensor, memory: dict[str, Tensor]) -> None:
         super().__init__()
         self.register_buffer("scale", scale)
         self.register_buffer("offset", offset)
+        for name in Prototypes._fields:
+            self.register_buffer(name, memory.get(name))
 
-    def forward(self, logits: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, features: Tensor | None = None) -> Tensor:
         live = self.scale > 0
         centre = (logits.clamp(min=MASKED) * live).sum(1, keepdim=True) / live.sum()
-        return torch.where(live, (logits - centre) * self.scale + self.offset + centre, logits)
+        centred = logits - centre
+        if self.trust is not None and features is not None:
+            centred = centred.lerp(features @ self.weight + self.bias, self.trust)
+        return torch.where(live, centred * self.scale + self.offset + centre, logits)
 
 
 class Window:
     """The latest logits, the correction that they call for, and the images not yet learned from.
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
-    the `usual` unevenness of the windows before; and the spell's `lasting` mean logits and `runs`.
+    the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; and
+    a `sample` of its features, their `votes`, and the `Prototypes` fitted to them.
     """
 
     def __init__(self, config: Config) -> None:
@@ -938,7 +1002,9 @@ class Window:
         chosen = x[-self.seen % PROBE_EVERY :: PROBE_EVERY]
         return scramble(chosen, rng, math.ceil(self.seen / PROBE_EVERY))
 
-    def observe(self, raw: Tensor, probes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def observe(
+        self, raw: Tensor, probes: Tensor, features: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Take in a batch's logits and its probes'. Returns predictions, targets and log priors."""
         c, memory, size = self.config, self.memory, max(self.config.window, len(raw))
         if "live" not in memory:
@@ -953,24 +1019,42 @@ class Window:
         self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
             self.average("usual", now, len(raw), self.seen)
-        scale, offset, level, mix, prior = (
-            part.new_zeros(*part.shape[:-1], raw.shape[1]).index_copy(-1, memory["live"], part)
-            for part in parts
-        )
+        scale, offset, level, mix, prior = (self.widen(part, raw.shape[1]) for part in parts)
         memory.update(scale=scale, offset=offset + mix, shift=shift, skew=skew, many=many)
         prior = prior[-len(raw) :]
-        logits = Affine(scale, offset + prior)(raw)
+        correct = Affine(scale, offset + prior, memory)
         # Only an image's own evidence is sharpened: sharpening what all share would lock it in.
-        return logits, (logits - prior - level) / (c.sharpen or 1) + prior + level, prior
+        target = (correct(raw) - prior - level) / (c.sharpen or 1) + prior + level
+        logits = correct(raw, features)
+        if c.prototypes and features is not None:
+            self.vote(features, logits)
+        return logits, target, prior
+
+    def widen(self, part: Tensor, classes: int) -> Tensor:
+        """Values for the live classes, with zeros for the masked ones."""
+        return part.new_zeros(*part.shape[:-1], classes).index_copy(-1, self.memory["live"], part)
+
+    def vote(self, features: Tensor, logits: Tensor) -> None:
+        """Add a batch to the sample, and fit the prototypes again once in ENOUGH images."""
+        memory, recent = self.memory, self.memory["recent"]
+        votes = (logits[:, memory["live"]] / unit_of(recent)).softmax(1)
+        for key, rows in (("sample", features), ("votes", votes)):
+            memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-SAMPLE:]
+        if self.age % ENOUGH < len(votes):
+            sample = memory["sample"]
+            weight, bias, trust = fit_prototypes(sample, memory["votes"], recent[-len(sample) :])
+            trust = trust * self.config.prototypes * ramp(memory["shift"], *SHIFT_RAMP)
+            for key, part in zip(Prototypes._fields, (weight, bias, trust), strict=True):
+                memory[key] = self.widen(part, logits.shape[1])
 
     def average(self, key: str, value: Tensor, count: int, total: int) -> None:
         """A running mean: `value` stands for `count` of `total` images, or of the last HISTORY."""
         rate = min(count / min(total, HISTORY), 1)
         self.memory[key] = self.memory.get(key, value).lerp(value, rate)
 
-    def correction(self) -> nn.Module:
+    def correction(self) -> nn.Module | None:
         memory = self.memory
-        return Affine(memory["scale"], memory["offset"]) if "scale" in memory else nn.Identity()
+        return Affine(memory["scale"], memory["offset"], memory) if "scale" in memory else None
 
     def estimates(self) -> dict[str, float]:
         keys = ("shift", "skew", "many") if len(self.memory.get("probes", ())) else ()
@@ -999,6 +1083,8 @@ class Window:
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
             return x[:0]
         self.age = 0
+        for key in ("sample", "votes", *Prototypes._fields):
+            memory.pop(key, None)
         return x
 
     @torch.no_grad()
@@ -1064,15 +1150,15 @@ class Stabiliser(Window):
     def adapt(self, tta: MoASEPP, x: Tensor, rng: Generator) -> tuple[Tensor, bool]:
         """The prediction, and whether the batch was usable."""
         c, scenes = self.config, "shares" in self.memory
-        teacher = partial(run, tta.teacher, bf16=tta.bf16)
-        both = teacher(shown := x if scenes else torch.cat([x, self.probes(x, rng)]))
+        teacher = partial(read, tta.teacher, bf16=tta.bf16)
+        both, features = teacher(shown := x if scenes else torch.cat([x, self.probes(x, rng)]))
         if not (len(x) and both.amax(1).isfinite().all()):
-            return self.correction()(both[: len(x)]), False
+            return tta.predict(x), False
         weights, sources = tta.weights + tta.averages, tta.sources * 2
         novel = self.notice(x) if both.ndim == 2 else x[:0]
-        if self.learns and self.forget(novel, teacher, weights, sources):
+        if self.learns and self.forget(novel, lambda x: teacher(x)[0], weights, sources):
             tta.optimizer.state.clear()
-            both = teacher(shown)
+            both, features = teacher(shown)
         raw, probes = both[: len(x)], both[len(x) :]
         lesson, pull, sharpen = None, c.pull, c.sharpen or 1
         if raw.ndim == 4:
@@ -1080,7 +1166,8 @@ class Stabiliser(Window):
             pull = min(SCENE_PULL * pull, 1)
             lesson = Lesson(x, (2 * logits - raw) / math.sqrt(sharpen), pace=SCENE_PACE)
         else:
-            logits, target, prior = self.observe(raw, probes)
+            features = None if features is None else features[: len(x)]
+            logits, target, prior = self.observe(raw, probes, features)
             if (group := self.gather(x, target, prior)) and self.learns:
                 (x, target, prior), (pace, pull) = group, self.schedule(len(group[0]))
                 lesson = Lesson(x, target, prior, pace)

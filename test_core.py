@@ -684,6 +684,72 @@ def test_a_spells_mean_is_its_images_mean_however_they_are_batched(module, seed,
     assert_close(window.memory["lasting"], logits.mean(0) - logits.mean())
 
 
+@both
+@given(seeds, st.integers(8, 40), st.integers(2, 60), st.integers(2, 6))
+def test_prototypes_are_a_ridge_regression_on_the_votes(module, seed, count, width, classes):
+    features = randn(count, width, seed=seed) + 3
+    logits = features @ randn(width, classes, seed=seed + 1) / width**0.5
+    votes, last = logits.softmax(1), logits[-6:].numpy()
+    z, v = (features - features.mean(0)).double().numpy(), votes.double().numpy()
+    variances = np.linalg.eigvalsh(z.T @ z)
+    ridge = module.RIDGE * np.average(variances, weights=variances)
+    solve = functools.partial(np.linalg.solve, z.T @ z + ridge * np.eye(width))
+    others = [np.arange(count) != i for i in range(count)]
+    left_out = np.stack([row @ solve(z[i].T @ v[i]) for row, i in zip(z, others, strict=True)])[-6:]
+    scores = (z @ solve(z.T @ v))[-6:] * last.std(0) / left_out.std(0)
+    match = np.diag(np.corrcoef(left_out.T, last.T), classes).clip(0)
+
+    weight, bias, trust = module.fit_prototypes(features, votes, logits[-6:])
+    expected = scores - scores.mean(0) + last.mean(0)
+    assert (features[-6:] @ weight + bias).numpy() == pytest.approx(expected, abs=2e-3, rel=2e-3)
+    assert trust.numpy() == pytest.approx(match**2 / (1 + module.MEMBERS / v.sum(0)), abs=2e-3)
+
+
+def displaced(module, classes=5, batch=40, edit=lambda features: features, **fields):
+    """Generated features whose classes a shift has moved mostly out of the head's sight."""
+    labels = torch.randint(classes, (960,), generator=rng())
+    places = F.one_hot(labels, classes).float()
+    features = randn(960, 2 * classes) + torch.cat([1.5 * places, 3 * places], 1)
+    logits, window = features[:, :classes], module.Window(module.Config(**fields))
+    probes = randn(960, classes, seed=1)
+    rows = zip(*(t.split(batch) for t in (logits, probes, edit(features))), strict=True)
+    return torch.cat([window.observe(*row)[0] for row in rows]), labels
+
+
+@both
+@pytest.mark.parametrize("classes, batch", [(2, 40), (5, 40), (5, 3), (10, 300)])
+def test_prototypes_find_classes_that_a_shift_has_moved(module, classes, batch):
+    plain = accuracy(*displaced(module, classes, batch, prototypes=0))
+    assert accuracy(*displaced(module, classes, batch)) > plain + 0.03
+
+
+@both
+@pytest.mark.parametrize("edit", [lambda z: randn(960, 300, seed=2), torch.ones_like])
+def test_features_that_say_nothing_are_not_trusted(module, edit):
+    found, labels = displaced(module, edit=edit)
+    assert accuracy(found, labels) > accuracy(*displaced(module, prototypes=0)) - 0.005
+
+
+@both
+@given(seeds, st.sampled_from([0.01, 50]))
+def test_prototypes_ignore_the_features_size_origin_and_axes(module, seed, factor):
+    turn, origin = torch.linalg.qr(randn(10, 10, seed=seed)).Q, 5 * randn(10, seed=seed + 1)
+    moved = displaced(module, batch=160, edit=lambda z: factor * (z @ turn + origin))
+    assert_close(moved, displaced(module, batch=160), atol=5e-3, rtol=0)
+
+
+@both
+def test_prototypes_change_predictions_but_no_weight_and_go_with_the_look(module):
+    x, clean = fogged(shapes(160, 0)[0], 0.6), shapes(32, 1)[0]
+    ours, plain = (METHODS[module](trained_vit(), prototypes=share) for share in (0.8, 0))
+    for batch in x.split(32):
+        found, expected = ours(batch), plain(batch)
+    assert not torch.allclose(found, expected, atol=0.05)
+    assert not torch.allclose(ours.predict(x), plain.predict(x), atol=0.05)
+    assert_close(ours.weights, plain.weights, atol=0, rtol=0)
+    assert_close(ours(clean), plain(clean), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("method", [MoASEPP, DAlign, moase_pp.Correction])
 @pytest.mark.parametrize("batch", [1, 32])
 def test_a_new_look_starts_a_new_spell(method, batch):

@@ -116,6 +116,24 @@ def test_stock_models_adapt(method, build, size, precision):
     assert method is CorA or not same(trained, before)
 
 
+@pytest.mark.parametrize("build", [swin, resnet, hub_vit, torchvision_vit, beit, eva])
+def test_prototypes_read_the_heads_input(build):
+    model, x = build().eval(), images(3, size=(32, 32))
+    head = [m for m in model.modules() if isinstance(m, nn.Linear)][-1]
+    nn.init.normal_(head.weight)
+    logits, features = moase_pp.read(model, x, bf16=False)
+    assert_close(head(features), logits)
+
+
+def test_a_model_without_a_linear_head_is_corrected_without_prototypes():
+    model = nn.Sequential(nn.Conv2d(3, 5, 16), nn.Flatten())
+    ours, plain = (
+        adapted(partial(moase_pp.Correction, prototypes=share), model) for share in (0.8, 0)
+    )
+    assert torch.equal(ours, plain)
+    assert not torch.allclose(ours[:128], model(fogged(shapes(128, 7)[0], 0.5)), atol=0.01)
+
+
 def post_norm():
     model = vit()
     layer = partial(nn.TransformerEncoderLayer, model.embed_dim, 2, 32, batch_first=True)
