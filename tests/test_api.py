@@ -138,7 +138,7 @@ def test_state_does_not_grow_and_the_wrapper_can_be_copied(make):
     tta = make(trained_vit())
     play(tta, range(12), 50)  # which fills the prototypes' sample
     early = size()
-    play(tta, range(28), 50)
+    play(tta, range(36), 50)
     assert size() == pytest.approx(early, abs=100)
     twins = copy.deepcopy(tta), pickle.loads(pickle.dumps(tta))
     runs = [play(twin, range(3), 20) for twin in (*twins, tta)]
