@@ -72,6 +72,7 @@ class Config:
     sharpen: float = 0.5  # temperature of the target; 0: as it is
     pull: float = 0.02  # the share by which weights return to the source, an update; 0: never
     prototypes: float = 0.8  # the most that their scores count in a logit; 0: no prototypes
+    recall: bool = True  # off: the mix of classes under earlier looks is not used
     # Running
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     seed: int = 1
@@ -709,6 +710,10 @@ MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and aroun
 RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
 EM_ROUNDS, EM_SHARPEN = 2, 3.0
 FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
+# Recall. Each look has a bias of its own, while the classes often stay.
+CLARITY = 7.0  # a window's class shares count exp(-CLARITY shift): a mild look shows them best
+KINSHIP_RAMP = 0.4, 0.8  # where two mixes of classes count as the same
+RECALL_WEIGHT = 3.0  # turns the log ratio of the window's shares to the earlier ones into a bias
 # Prototypes
 SAMPLE = 512  # they are fitted to the features of so many of the spell's latest images
 RIDGE = 0.25  # times the variance of the features' main directions, added to every direction's
@@ -833,12 +838,34 @@ def presence(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     return WINS_WEIGHT * wins + TAIL_WEIGHT * (1 - 2 / classes) * deviation * tails
 
 
+def kinship(shares: Tensor, others: Tensor) -> Tensor:
+    """-1 to 1: how alike two mixes of classes depart from an even one, in direction and in size."""
+    a, b = (p.sqrt() - p.sqrt().mean() for p in (shares, others))
+    return 2 * a @ b / (a @ a + b @ b + TINY)
+
+
+def recollect(shares: Tensor, tally: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """The missed bias and the log prior, (C,) each, if the classes are as under earlier looks.
+
+    Both are 0 where the window's class `shares` (C,) are unlike those looks' weighted `tally`.
+    A class that has grown may really be new, so it loses no more than the shift could explain.
+    """
+    weight, floor = tally.sum(), RUN_FLOOR / len(shares)
+    earlier = tally / (weight + TINY)
+    enough = weight / (weight + ENOUGH * (-CLARITY * shift).exp())
+    trust = enough * ramp(kinship(shares, earlier), *KINSHIP_RAMP) * ramp(shift, *SHIFT_RAMP)
+    now, before = (shares + floor).log(), (earlier + floor).log()
+    missed = RECALL_WEIGHT * (now - before).clamp(-shift, shift)
+    return trust * missed, trust * before.maximum(now)
+
+
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
     many: Tensor  # 0 to 1: how plainly there are more than one or two of them
     unevenness: Tensor  # of this window alone
     runs: Tensor  # 0 to 1: how much more its neighbours share a class than any two images do
+    shares: Tensor  # (C,) of the classes, by this window alone
     scale: Tensor  # (C,) multiplies centred logits,
     offset: Tensor  # (C,) and this is added to them
     level: Tensor  # (C,) their mean after that
@@ -891,8 +918,13 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
         mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
         prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
-    terms = offset, weights @ logits, mix, prior
-    return Estimate(shift, skew, many, now, runs, scale, *(unit * term for term in terms))
+    shares, level = weights @ (logits + prior).softmax(1), weights @ logits
+    if "earlier" in memory:
+        fixed = skew * (1 - ramp(memory["runs"], *DRIFT_RAMP))  # an uneven mix, and no drift
+        missed, known = (fixed * term for term in recollect(shares, memory["earlier"], shift))
+        offset, level, mix, prior = offset - missed, level - missed, mix + known, prior + known
+    parts = (unit * part for part in (offset, level, mix, prior))
+    return Estimate(shift, skew, many, now, runs, shares, scale, *parts)
 
 
 class Prototypes(NamedTuple):
@@ -977,8 +1009,9 @@ class Window:
     """The latest logits, the correction that they call for, and the images not yet learned from.
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
-    the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; and
-    a `sample` of its features, their `votes`, and the `Prototypes` fitted to them.
+    the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; a
+    `sample` of its features, their `votes`, and the `Prototypes` fitted to them; and a `tally` of
+    the classes, with what it was before this spell, `earlier`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -1004,9 +1037,14 @@ class Window:
             rows = rows[:, memory["live"]].clamp(min=MASKED)
             rows = rows - rows.mean(1, keepdim=True)
             memory[key] = torch.cat([memory.get(key, rows[:0]), rows])[-max(count, 1) :]
+        if not self.age and "tally" in memory:
+            memory["earlier"] = memory["tally"]
         self.seen, self.age = self.seen + len(raw), self.age + len(raw)
         self.average("lasting", memory["recent"][-len(raw) :].mean(0), len(raw), self.age)
-        shift, skew, many, now, runs, *parts = estimate(memory, c.skew_limit, self.age)
+        shift, skew, many, now, runs, shares, *parts = estimate(memory, c.skew_limit, self.age)
+        if c.recall:
+            kept = math.exp(-len(raw) / HISTORY) * memory.get("tally", 0)
+            memory["tally"] = kept + len(raw) * (-CLARITY * shift).exp() * shares
         self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
             self.average("usual", now, len(raw), self.seen)

@@ -684,6 +684,55 @@ def test_a_spells_mean_is_its_images_mean_however_they_are_batched(module, seed,
     assert_close(window.memory["lasting"], logits.mean(0) - logits.mean())
 
 
+def second_look(module, before, after, margin, bias, batch=40, **fields):
+    """Generated logits of the classes `before`, clean, and then of those `after` under a shift
+    whose bias the probes half miss. Returns the latter, corrected, and their labels."""
+    window = module.Window(module.Config(**fields))
+    for seed, (classes, height, size) in enumerate([(before, 5, 0), (after, margin, bias)]):
+        labels = torch.tensor(classes)[torch.randint(len(classes), (480,), generator=rng(seed))]
+        shown, missed = size * randn(2, 10, seed=seed + 10)
+        logits = randn(480, 10, seed=seed + 20) + height * F.one_hot(labels, 10) + shown + missed
+        window.age = 0
+        corrected = replayed(window, logits, randn(96, 10, seed=seed + 30) + shown, batch)
+    return corrected[160:], labels[160:]  # once the first look has left the window
+
+
+@both
+@pytest.mark.parametrize("batch", [5, 40])
+@pytest.mark.parametrize("classes", [[0, 1], [5, 6, 7, 8]])
+def test_the_classes_of_a_mild_look_are_recalled_under_a_harsh_one(module, classes, batch):
+    stream = functools.partial(second_look, module, classes, classes, 2, 0.5, batch)
+    assert accuracy(*stream()) > accuracy(*stream(recall=False)) + 0.06
+
+
+@both
+@pytest.mark.parametrize(
+    ("before", "after", "margin", "bias"),
+    [([0, 1], [4, 9], 2, 0.7), ([0, 1], [0, 1, 9], 6, 0), ([0, 1, 9], [0, 1], 6, 0)],
+    ids=["other classes", "clean, one more", "clean, one fewer"],
+)
+def test_nothing_is_recalled_for_other_classes_or_clean_images(module, before, after, margin, bias):
+    stream = functools.partial(second_look, module, before, after, margin, bias)
+    assert_close(stream(), stream(recall=False), atol=0, rtol=0)
+
+
+@both
+@pytest.mark.parametrize("classes", [[0, 1], [0, 1, 2, 3], [5, 6, 7, 8]])
+def test_recall_costs_little_when_a_new_class_joins(module, classes):
+    stream = functools.partial(second_look, module, classes, [*classes, 9], 3, 0)
+    assert accuracy(*stream()) > accuracy(*stream(recall=False)) - 0.03  # unbounded: 0.07
+
+
+@both
+@given(seeds, st.integers(2, 30))
+def test_kinship_falls_with_the_distance_of_the_shares_roots(module, seed, classes):
+    p, q = (2 * randn(2, classes, seed=seed)).double().softmax(1)
+    gaps = [[math.sqrt(a) - sum(map(math.sqrt, mix)) / classes for a in mix] for mix in (p, q)]
+    expected = 1 - math.dist(*gaps) ** 2 / sum(math.hypot(*gap) ** 2 for gap in gaps)
+    assert module.kinship(p, q).item() == pytest.approx(expected, abs=1e-3)
+    assert module.kinship(p, torch.ones_like(p) / classes).abs() < 1e-3
+
+
 @both
 @given(seeds, st.integers(8, 40), st.integers(2, 60), st.integers(2, 6))
 def test_prototypes_are_a_ridge_regression_on_the_votes(module, seed, count, width, classes):
@@ -756,6 +805,8 @@ def test_a_new_look_starts_a_new_spell(method, batch):
     tta, x = method(trained_vit()), torch.cat([shapes(64, 0)[0], fogged(shapes(32, 1)[0], 0.6)])
     ages = [(tta(part), tta.stabiliser.age)[1] for part in x.split(batch)]
     assert max(ages) >= 64 and ages[-1] <= 32
+    memory = tta.state_dict()["memory"]
+    assert 0 < memory["earlier"].sum() < memory["tally"].sum()
 
 
 @both

@@ -50,14 +50,14 @@ GRIDS: dict[str, Grid] = {
     "dalign": without("dalign", "align_prompt", "image_prompt", "fr", "cora"),
     # The stable recipes, less one part at a time
     "moasepp-stable": [
-        *without("moasepp", "opd", "skew_limit", "prototypes", "sharpen", "pull"),
+        *without("moasepp", "opd", "skew_limit", "recall", "prototypes", "sharpen", "pull"),
         ("moasepp", {"dar": True}),
         ("moasepp", {"policy": True}),
         ("moasepp", {"sdd": "off"}),
         ("correction", {}),
     ],
     "dalign-stable": [
-        *without("dalign", "skew_limit", "prototypes", "sharpen", "pull"),
+        *without("dalign", "skew_limit", "recall", "prototypes", "sharpen", "pull"),
         ("dalign", {"cora": True}),
         ("dalign", {"masks": (0.0,)}),
         ("correction", {}),
