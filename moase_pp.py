@@ -857,7 +857,7 @@ def recollect(shares: Tensor, tally: Tensor, shift: Tensor) -> tuple[Tensor, Ten
     """The missed bias and the log prior, (C,) each, if the classes are as under earlier looks.
 
     Both are 0 where the window's class `shares` (C,) are unlike those looks' weighted `tally`.
-    A class that has grown may really be new, so it loses no more than the shift could explain.
+    A class that has grown may really be new, so the shift bounds the bias (not the prior).
     """
     weight, floor = tally.sum(), RUN_FLOOR / len(shares)
     earlier = tally / (weight + TINY)
