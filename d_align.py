@@ -51,7 +51,7 @@ class Config:
     fr: bool = False  # off: the bank scores by entropy alone
     cora: bool = False  # off: no bank and no alignment
     # Correlation alignment (Section 3.2)
-    masks: tuple[float, ...] = (0.2,)  # m_1, m_2, ...: the shares of patches dropped
+    masks: tuple[float, ...] = (0.1,)  # m_1, m_2, ...: the shares of patches dropped
     fr_weight: float = 5.0  # a sample's score is entropy + fr_weight * FR
     bank_size: int | None = None  # V; None: a share of SLOTS
     bank_ready: float = 0.02  # tau: the share of classes that must be full
@@ -71,6 +71,7 @@ class Config:
     skew_limit: float = 0.7  # higher takes more streams for even; 0: the classes are even
     sharpen: float = 0.5  # temperature of the target; 0: as it is
     pull: float = 0.02  # the share by which weights return to the source, an update; 0: never
+    lens_lr: float = 0.06  # of the filter in front of a model that learns; 0: no lens
     prototypes: float = 0.8  # the most that their scores count in a logit; 0: no prototypes
     recall: bool = True  # off: the mix of classes under earlier looks is not used
     # Running
@@ -366,7 +367,8 @@ class DAlign(nn.Module):
     def predictor(self) -> nn.Module:
         matrices = self.prompt_for(self.config.second_pass)
         correction = self.stabiliser.correction() if self.stabiliser else None
-        return Predictor(self.network, matrices, self.fusion(), correction)
+        predictor = Predictor(self.network, matrices, self.fusion(), correction)
+        return self.stabiliser.with_lens(predictor) if self.stabiliser else predictor
 
     @torch.inference_mode(False)
     def export(self) -> nn.Module:
@@ -725,6 +727,8 @@ SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdates the spell's mean
 FEW_SKEW = 0.5  # from this skew, few classes are not learned from: sharpening would split them
+# The lens
+BANDS, MAX_GAIN = 6, 3.0  # octaves, down from half a cycle a pixel; the bound on a log gain
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
@@ -953,6 +957,51 @@ def fit_prototypes(features: Tensor, votes: Tensor, logits: Tensor) -> Prototype
     return Prototypes(weight, logits.mean(0) - features[-len(logits) :].mean(0) @ weight, trust)
 
 
+def bands_of(x: Tensor) -> Tensor:
+    """(BANDS, H, W // 2 + 1): each frequency's share in each octave. The mean is in none."""
+    down = torch.fft.fftfreq(x.shape[2], device=x.device)
+    frequency = down[:, None].hypot(torch.fft.rfftfreq(x.shape[3], device=x.device))
+    octave = (-frequency.log2()).clamp(1, BANDS)
+    centres = torch.arange(1, BANDS + 1, device=x.device)[:, None, None]
+    return (1 - (octave - centres).abs()).relu() * (frequency > 0)
+
+
+def levels_of(spectra: Tensor, bands: Tensor) -> Tensor:
+    """(B, BANDS): the log amplitude of each image's brightness in each octave."""
+    power = spectra.mean(1).abs().square()
+    return (power.flatten(1) @ bands.flatten(1).T + GRAIN).log() / 2
+
+
+class Lens(nn.Module):
+    """A filter with a gain for each octave. Noise, blur and haze tilt an image's spectrum.
+
+    The weight's rows are the log gains of brightness and of colour, and how much both fall
+    with an image's own level above the `usual` one, so that mixed looks each get their filter.
+    Being few, they are learned in a few steps, and at the full pace on uneven classes too.
+    """
+
+    usual: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3, BANDS, device=device))
+        self.register_buffer("usual", torch.zeros(BANDS, device=device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.shape[0]:
+            return x
+        spectra, bands = torch.fft.rfft2(x, norm="forward"), bands_of(x)
+        own = self.weight[2] * (self.usual - levels_of(spectra, bands))
+        gains = (self.weight[:2, None] + own).clamp(-MAX_GAIN, MAX_GAIN)  # (2, B, BANDS)
+        brightness, colour = torch.tensordot(gains, bands, 1).expm1()[:, :, None]
+        change = spectra * colour + spectra.mean(1, keepdim=True) * (brightness - colour)
+        return x + torch.fft.irfft2(change, x.shape[2:], norm="forward")
+
+    def follow(self, x: Tensor, rate: float) -> None:
+        levels = levels_of(torch.fft.rfft2(x, norm="forward"), bands_of(x))
+        self.usual.lerp_(levels.mean(0), rate)
+
+
 def looks_of(x: Tensor) -> Tensor:
     """(B, 2 + OCTAVES). Noise, blur, light and style move these far more than a class does."""
     brightness = x.mean((1, 2, 3))
@@ -1006,7 +1055,7 @@ class Affine(nn.Module):
 
 
 class Window:
-    """The latest logits, the correction that they call for, and the images not yet learned from.
+    """The latest logits and their correction, the lens, and the images not yet learned from.
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
     the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; a
@@ -1019,6 +1068,7 @@ class Window:
         self.seen = self.age = 0  # images, in all and in this spell
         self.memory: dict[str, Tensor] = {}
         self.waiting: list[list[Tensor]] = []
+        self.lens: Lens | None = None  # until there is something to learn
 
     def probes(self, x: Tensor, rng: Generator) -> Tensor:
         if not self.config.skew_limit:
@@ -1090,14 +1140,51 @@ class Window:
         return {key: float(self.memory[key]) for key in keys if key in self.memory}
 
     def schedule(self, count: int) -> list[float]:
-        """For a step on so many images: its share of the rates, and the pull to the source."""
+        """For a step on so many images: the weights' pace and pull, and the lens's pace."""
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
-        pace = math.sqrt(size) * ramp(shift, *SHIFT_RAMP) * (1 - SKEW_PACE * skew)
+        full = math.sqrt(size) * ramp(shift, *SHIFT_RAMP)
+        pace = full * (1 - SKEW_PACE * skew)
         pace = pace * (1 - DRIFT_PACE * ramp(self.memory["runs"], *DRIFT_RAMP))
         few = min(self.seen / ENOUGH, 1) * (1 - self.memory["many"])  # tails take images to show
         pace = pace * (1 - few * ramp(skew, 0, FEW_SKEW))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
-        return torch.stack([pace, size * pull.clamp(max=1)]).tolist()
+        return torch.stack([pace, size * pull.clamp(max=1), full]).tolist()
+
+    def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor) -> float:
+        """Call `learn` with the filtered images and a pace. Its loss trains the lens too.
+
+        Returns the pull that the weights are due: none if `learn` failed.
+        """
+        c, (pace, pull, lens_pace) = self.config, self.schedule(len(x))
+        if lens_pace and c.lens_lr and not self.lens:
+            self.add_lens(x.device).follow(x, 1)
+        if not self.lens:
+            return pull if not pace or learn(x, pace) else 0
+        self.lens.follow(x, min(len(x) / min(self.age, c.window), 1))
+        if lens_pace:
+            filtered = self.lens(x)
+            images = filtered.detach().requires_grad_()  # gathers the gradients of all views
+            if not learn(images.clone(), pace):
+                return 0
+            if images.grad is not None:  # a model may round or detach its input
+                filtered.backward(images.grad.nan_to_num(0, 0, 0))
+            self.optimizer.param_groups[0]["lr"] = c.lens_lr * lens_pace
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        self.lens.weight.detach().mul_(1 - min(len(x) / ENOUGH, 1) * c.pull)
+        return pull
+
+    def add_lens(self, device: torch.device) -> Lens:
+        self.lens = Lens(device)
+        self.optimizer = torch.optim.Adam(self.lens.parameters(), fused=True)
+        return self.lens
+
+    @torch.no_grad()
+    def filtered(self, x: Tensor) -> Tensor:
+        return self.lens(x) if self.lens else x
+
+    def with_lens(self, predictor: nn.Module) -> nn.Module:
+        return nn.Sequential(self.lens, predictor) if self.lens else predictor
 
     def notice(self, x: Tensor) -> Tensor:
         """The latest images if they have a new look, which starts a new spell; otherwise none."""
@@ -1112,17 +1199,19 @@ class Window:
         if len(earlier) < ENOUGH or not novelty(looks, earlier) > NEW_LOOK:
             return x[:0]
         self.age = 0
+        if self.lens:
+            self.lens.follow(x, 1)
         for key in ("sample", "votes", *Prototypes._fields):
             memory.pop(key, None)
         return x
 
     @torch.no_grad()
     def forget(self, x: Tensor, model: Callable, weights: list[Any], sources: list[Tensor]) -> bool:
-        """`model`'s weights return to the source unless they help on images `x`. True if so."""
+        """Undo the lens and `model`'s learning unless they help on images `x`. True if undone."""
         if not (len(x) and self.config.pull):
             return False
         memory = self.memory
-        learned, adapted = [w.clone() for w in weights], model(x)[:, memory["live"]]
+        learned, adapted = [w.clone() for w in weights], model(self.filtered(x))[:, memory["live"]]
         copy_all(weights, sources)
         source = model(x)[:, memory["live"]]
         helps = bool(spread(adapted) > HELPFUL * spread(source))
@@ -1132,6 +1221,8 @@ class Window:
             helps = bool(entropy(source).mean() > HARSH * entropy(probes).mean())
         if helps:
             copy_all(weights, learned)
+        else:
+            self.lens = None
         return not helps
 
     def waiting_like(self, x: Tensor) -> list[list[Tensor]]:
@@ -1146,12 +1237,19 @@ class Window:
         return [torch.cat(column) for column in zip(*batches, strict=True)]
 
     def state(self) -> dict[str, Any]:
-        return {"seen": self.seen, "age": self.age, "memory": self.memory, "waiting": self.waiting}
+        state = {"seen": self.seen, "age": self.age, "memory": self.memory, "waiting": self.waiting}
+        if self.lens:
+            state |= {"lens": self.lens.state_dict(), "lens_optimizer": self.optimizer.state_dict()}
+        return state
 
     def load(self, state: dict[str, Any], device: torch.device) -> None:
         self.seen, self.age = state.get("seen", 0), state.get("age", 0)
         self.memory = {key: t.to(device) for key, t in state.get("memory", {}).items()}
         self.waiting = [[t.to(device) for t in batch] for batch in state.get("waiting", [])]
+        self.lens = None
+        if "lens" in state:
+            self.add_lens(device).load_state_dict(state["lens"])
+            self.optimizer.load_state_dict(state["lens_optimizer"])
         if len(logits := state.get("recent", ())):  # format 1, which kept no probes
             self.observe(logits.to(device), logits[:0].to(device))
             if self.config.skew_limit:  # so only the next batch can tell what to correct
@@ -1189,13 +1287,14 @@ class Stabiliser(Window):
         def see(images: Tensor) -> Pass:
             return tta.network(tta.prompted(images), c.masks if c.fr else ())
 
-        seen = see(both)
+        seen = see(self.filtered(both))
         if not tta.finite(seen.views[0]):
             return None
         novel = self.notice(x)
         if tta.learns and self.forget(novel, lambda x: see(x).views[0], tta.weights, tta.starts):
             tta.optimizer.state.clear()
-            seen = see(both)
+        if tta.learns and len(novel):
+            seen = see(self.filtered(both))
         raw = tta.network.align(both, seen, tta.fusion())
         logits, target, prior = self.observe(raw[:count], raw[count:], seen.features[:count])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
@@ -1203,30 +1302,33 @@ class Stabiliser(Window):
         offers = seen.features[:count], logits - prior, views
         if group := self.gather(x, target, prior, scores, *offers):
             if tta.learns:
-                self.learn(tta, *group[:4])
+                images, target, prior, scores = group[:4]
+                pull = self.teach(partial(self.learn, tta, target, prior, scores), images)
+                with torch.no_grad():
+                    torch._foreach_lerp_(tta.weights, tta.starts, pull)
             if c.cora:
                 self.align(tta, *group[4:])
         if c.align_prompt and c.cora:
-            tta.fit(moments(tta.network(tta.prompted(x, second=True)).features)[1])
+            tta.fit(moments(tta.network(tta.prompted(self.filtered(x), second=True)).features)[1])
         if c.second_pass:
             return tta.predict(x)
         return logits if tta.steps else raw[:count]  # the first prediction is the source's
 
-    def learn(self, tta: DAlign, x: Tensor, target: Tensor, prior: Tensor, scores: Tensor) -> None:
+    def learn(
+        self, tta: DAlign, target: Tensor, prior: Tensor, scores: Tensor, x: Tensor, pace: float
+    ) -> bool:
         """Stage 1, with ECL's direction reversed. The prior is given, so that it is not learned."""
-        c, (pace, pull) = self.config, self.schedule(len(x))
-        if pace:
-            x, shares = tta.prompted(x), (0, *c.masks) if c.erl_weight else c.masks
-            views = [tta.network.masked(x, scores, share) + prior for share in shares]
-            losses = {"ecl": torch.stack([reverse_kl(view, target) for view in views]).mean()}
-            if c.erl_weight:
-                losses["erl"] = erl(views, c.margin)
-            (losses["ecl"] + c.erl_weight * losses.get("erl", 0)).backward()
-            if tta.finite(views[0]):
-                tta.descend(pace)
-                tta.losses = {name: loss.detach() for name, loss in losses.items()}
-        with torch.no_grad():
-            torch._foreach_lerp_(tta.weights, tta.starts, pull)
+        c = self.config
+        x, shares = tta.prompted(x), (0, *c.masks) if c.erl_weight else c.masks
+        views = [tta.network.masked(x, scores, share) + prior for share in shares]
+        losses = {"ecl": torch.stack([reverse_kl(view, target) for view in views]).mean()}
+        if c.erl_weight:
+            losses["erl"] = erl(views, c.margin)
+        (losses["ecl"] + c.erl_weight * losses.get("erl", 0)).backward()
+        if finite := tta.finite(views[0]):
+            tta.descend(pace)
+            tta.losses = {name: loss.detach() for name, loss in losses.items()}
+        return finite
 
     @torch.no_grad()
     def align(self, tta: DAlign, features: Tensor, logits: Tensor, views: Tensor) -> None:

@@ -881,11 +881,84 @@ def test_the_defaults_beat_the_source_in_fog_and_spare_clean_images(module, mix,
 @both
 def test_the_weights_learn_what_the_correction_finds(module):
     model, (x, labels) = trained_vit(), shapes(960, seed=1000)
-    tta, x = METHODS[module](model, precision="fp32"), fogged(x, 0.6)
+    tta, x = METHODS[module](model, precision="fp32", lens_lr=0), fogged(x, 0.6)
     for batch in x.split(32):
         tta(batch)
     adapted = tta.teacher if module is moase_pp else tta.network.model
     assert accuracy(adapted(x), labels) > accuracy(model(x), labels) + 0.05
+
+
+def random_lens(module, seed, size=0.3):
+    lens = module.Lens(torch.device("cpu"))
+    lens.load_state_dict({"weight": size * randn(3, 6, seed=seed), "usual": randn(6) - 3})
+    return lens
+
+
+@both
+@given(seeds, st.integers(1, 4), st.integers(1, 70), st.integers(1, 70))
+def test_the_lens_equals_numpys_filter(module, seed, channels, height, width):
+    lens, x = random_lens(module, seed), randn(2, channels, height, width, seed=seed)
+    (light, colour, own), usual = lens.weight.detach().numpy(), lens.usual.numpy()
+    frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
+
+    def curve(values):  # through the values at 1/2, 1/4 ... 1/64 cycles a pixel
+        octave = -np.log2(np.maximum(frequency, 1e-9))
+        return np.interp(octave, range(1, 7), values) * (frequency > 0)
+
+    for image, ours in zip(x.numpy(), lens(x), strict=True):
+        grey, tint = np.fft.rfft2(image.mean(0)), np.fft.rfft2(image - image.mean(0))
+        power = np.abs(grey / (height * width)) ** 2
+        levels = np.log([(curve(band) * power).sum() + 1e-6 for band in np.eye(6)]) / 2
+        gains = [np.exp(curve((g + own * (usual - levels)).clip(-3, 3))) for g in (light, colour)]
+        expected = np.fft.irfft2(gains[0] * grey + gains[1] * tint, (height, width))
+        assert_close(ours, torch.tensor(expected).float(), atol=1e-3, rtol=1e-3)
+
+
+@both
+def test_a_new_lens_changes_nothing_and_one_of_any_weights_has_a_bounded_gain(module):
+    x = torch.cat([images(3), torch.zeros(1, 3, 16, 16)])
+    assert torch.equal(module.Lens(x.device)(x), x)
+    filtered = random_lens(module, 0, size=1e3)(x)
+    assert (filtered.flatten(1).norm(dim=1) <= 20.1 * x.flatten(1).norm(dim=1)).all()
+
+
+@both
+def test_the_lens_sees_through_fog(module):
+    model, (x, labels) = trained_vit(), shapes(960, seed=1000)
+    x = fogged(x, 0.6)
+    runs = [METHODS[module](model, precision="fp32", **off) for off in ({}, {"lens_lr": 0})]
+    default, without = (accuracy(torch.cat([*map(tta, x.split(32))]), labels) for tta in runs)
+    assert default > without + 0.05 and runs[1].stabiliser.lens is None
+
+
+@both
+def test_a_lens_that_harms_a_new_look_is_dropped_before_its_first_batch(module):
+    model, (x, labels) = trained_vit(), shapes(128, seed=1000)
+    tta = METHODS[module](model, precision="fp32")
+    tta(fogged(shapes(128, seed=1001)[0], 0.6))
+    tta.stabiliser.lens.weight.detach()[0] = -3  # wipes out the bars
+    assert accuracy(tta.predict(x), labels) < 0.5
+    assert accuracy(tta(x), labels) > accuracy(model(x), labels) - 0.05
+
+
+@both
+@pytest.mark.parametrize("edit", [torch.Tensor.detach, lambda x: x.mul_(1), lambda x: x.byte() / 1])
+def test_a_model_may_detach_overwrite_or_round_its_input(module, edit):
+    model = vit()
+    model.register_forward_pre_hook(lambda _, args: edit(*args))
+    tta = METHODS[module](model, skew_limit=0, pull=0)
+    tta(images(32).abs())
+    before = [weight.clone() for weight in tta.weights]
+    assert tta(images(32, seed=1).abs()).isfinite().all()
+    assert not all(map(torch.equal, before, tta.weights))
+
+
+def test_what_trains_no_weight_has_no_lens():
+    model, x = trained_vit(), fogged(shapes(64, seed=1000)[0], 0.6)
+    frozen = moase_pp.Correction(model), MoASEPP(model, lr=0), CorA(model), DAlign(model, norm_lr=0)
+    for tta in frozen:
+        tta(x)
+        assert "lens" not in tta.state_dict()
 
 
 def test_solving_for_w_brings_the_correlations_closer():

@@ -85,8 +85,13 @@ def activation_map(model: nn.Module, x: Tensor, label: int, experts: Tensor | No
     return (heat - heat.min()) / (heat.max() - heat.min() + 1e-12)
 
 
+def filtered(tta: moase_pp.MoASEPP | d_align.DAlign, x: Tensor) -> Tensor:
+    """Images as the adapted model gets them, behind any lens."""
+    return tta.stabiliser.filtered(x) if tta.stabiliser else x
+
+
 def kept_pixels(tta: d_align.DAlign, x: Tensor, share: float) -> Tensor:
-    saliency = tta.network(x).saliency[0]
+    saliency = tta.network(filtered(tta, x)).saliency[0]
     kept = saliency.argsort().argsort() < d_align.kept_patches(len(saliency), share)
     return to_pixels(kept, x, "nearest")
 
@@ -117,7 +122,8 @@ def activation_maps(source: nn.Module, tta: moase_pp.MoASEPP, inputs: list[Tenso
     for title, experts in groups.items():
         model = source if experts is None else tta.teacher
         for i, x in enumerate(inputs):
-            yield f"cam/{title}/{i}", activation_map(model, x, labels[i], experts)
+            shown = x if experts is None else filtered(tta, x)
+            yield f"cam/{title}/{i}", activation_map(model, shown, labels[i], experts)
 
 
 def measure(task: Task, tta: Any, batch_size: int, adapted: bool) -> Found:

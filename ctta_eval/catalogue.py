@@ -8,6 +8,7 @@ METHODS = {  # as a flag names them, and as a table does
     "moase": "MoASE", "moasepp": "MoASE++", "oracle": "Oracle",
 }  # fmt: skip
 DENSE = ("source", "tent", "cotta", "correction", "moase", "moasepp", "oracle")  # can segment
+STABILISER = "skew_limit", "lens_lr", "recall", "prototypes", "sharpen", "pull"  # its switches
 
 type Grid = list[tuple[str, dict[str, Any]]]
 
@@ -50,14 +51,16 @@ GRIDS: dict[str, Grid] = {
     "dalign": without("dalign", "align_prompt", "image_prompt", "fr", "cora"),
     # The stable recipes, less one part at a time
     "moasepp-stable": [
-        *without("moasepp", "opd", "skew_limit", "recall", "prototypes", "sharpen", "pull"),
+        *without("moasepp", "opd", *STABILISER),
+        ("moasepp", {"lr": 1e-12}),  # the lens alone learns
         ("moasepp", {"dar": True}),
         ("moasepp", {"policy": True}),
         ("moasepp", {"sdd": "off"}),
         ("correction", {}),
     ],
     "dalign-stable": [
-        *without("dalign", "skew_limit", "recall", "prototypes", "sharpen", "pull"),
+        *without("dalign", *STABILISER),
+        ("dalign", {"norm_lr": 1e-12}),  # the lens alone learns
         ("dalign", {"cora": True}),
         ("dalign", {"masks": (0.0,)}),
         ("correction", {}),
