@@ -1001,6 +1001,12 @@ class Lens(nn.Module):
         levels = levels_of(torch.fft.rfft2(x, norm="forward"), bands_of(x))
         self.usual.lerp_(levels.mean(0), rate)
 
+    def refit(self, x: Tensor) -> None:
+        """Keep only as much of each gain as a new look needs to reach the level that it gave."""
+        gains, before = self.weight.detach()[:2], self.usual.clone()
+        self.follow(x, 1)
+        gains.copy_((gains + before - self.usual).clamp(gains.clamp(max=0), gains.relu()))
+
 
 def looks_of(x: Tensor) -> Tensor:
     """(B, 2 + OCTAVES). Noise, blur, light and style move these far more than a class does."""
@@ -1200,7 +1206,7 @@ class Window:
             return x[:0]
         self.age = 0
         if self.lens:
-            self.lens.follow(x, 1)
+            self.lens.refit(x)
         for key in ("sample", "votes", *Prototypes._fields):
             memory.pop(key, None)
         return x

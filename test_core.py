@@ -932,6 +932,19 @@ def test_the_lens_sees_through_fog(module):
 
 
 @both
+@pytest.mark.parametrize(
+    "gain, change, left", [(1, 1.5, 0), (1, 0.4, 0.6), (1, -1, 1), (-1, -0.4, -0.6), (-1, 1, -1)]
+)
+def test_a_new_look_keeps_only_the_gain_that_it_needs(module, gain, change, left):
+    window, x = module.Window(module.Config()), images(64, size=(64, 64))
+    window.notice(x)
+    window.add_lens(x.device).follow(x, 1)
+    window.lens.weight.detach()[:2] = gain
+    assert len(window.notice(math.exp(change) * x))
+    assert_close(window.lens.weight[:2], torch.full((2, 6), float(left)), atol=0.01, rtol=0)
+
+
+@both
 def test_a_lens_that_harms_a_new_look_is_dropped_before_its_first_batch(module):
     model, (x, labels) = trained_vit(), shapes(128, seed=1000)
     tta = METHODS[module](model, precision="fp32")
