@@ -729,11 +729,13 @@ DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdate
 FEW_SKEW = 0.5  # from this skew, few classes are not learned from: sharpening would split them
 # The lens
 BANDS, MAX_GAIN = 6, 3.0  # octaves, down from half a cycle a pixel; the bound on a log gain
+CHECK_EVERY = 5  # one image in 5 is also shown without the lens
+WORTHWHILE, SHRINK = 0.01, 10  # it must add 1% to their `lead`, or lose 10% for each 1% short
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
-HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
-HARSH = 0.75  # but where the source's own shift is above this, any wider spread will do
+HELPFUL = 1.1  # weights that help on a new look give it this many times the source's `lead`
+HARSH = 0.75  # but where the source's own shift is above this, any greater lead will do
 TINY = 1e-9
 
 
@@ -1027,9 +1029,10 @@ def novelty(looks: Tensor, earlier: Tensor) -> Tensor:
     return (gap @ torch.linalg.solve_ex(covariance, gap)[0]).sqrt()
 
 
-def spread(logits: Tensor) -> Tensor:
-    """How far apart the images' centred logits (B, C) lie. A shift draws them together."""
-    return (logits - logits.mean(1, keepdim=True)).std(0).norm()
+def lead(logits: Tensor) -> Tensor:
+    """How far each image's best class stands above the mean of logits (B, C). A shift lowers it."""
+    logits = logits - logits.mean(1, keepdim=True)
+    return (logits - logits.mean(0)).amax(1).mean()
 
 
 class Affine(nn.Module):
@@ -1065,8 +1068,8 @@ class Window:
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
     the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; a
-    `sample` of its features, their `votes`, and the `Prototypes` fitted to them; and a `tally` of
-    the classes, with what it was before this spell, `earlier`.
+    `sample` of its features, their `votes`, and the `Prototypes` fitted to them; a `tally` of
+    the classes, with what it was before this spell, `earlier`; and the lens's `worth`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -1156,12 +1159,13 @@ class Window:
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1), full]).tolist()
 
-    def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor) -> float:
+    def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor, model: Callable) -> float:
         """Call `learn` with the filtered images and a pace. Its loss trains the lens too.
 
         Returns the pull that the weights are due: none if `learn` failed.
         """
         c, (pace, pull, lens_pace) = self.config, self.schedule(len(x))
+        self.check_lens(x, model)
         if lens_pace and c.lens_lr and not self.lens:
             self.add_lens(x.device).follow(x, 1)
         if not self.lens:
@@ -1177,8 +1181,23 @@ class Window:
             self.optimizer.param_groups[0]["lr"] = c.lens_lr * lens_pace
             self.optimizer.step()
             self.optimizer.zero_grad()
-        self.lens.weight.detach().mul_(1 - min(len(x) / ENOUGH, 1) * c.pull)
         return pull
+
+    @torch.no_grad()
+    def check_lens(self, x: Tensor, model: Callable) -> None:
+        """Pull the lens back, and harder unless it raises the `lead` of the latest images `x`.
+
+        The loss also falls if the lens wipes out what tells images apart, so it cannot judge this.
+        """
+        c, memory = self.config, self.memory
+        if not (self.lens and c.pull):
+            return
+        filtered = memory["recent"][-len(x) :]
+        plain = model(x[-len(filtered) :: CHECK_EVERY])[:, memory["live"]]
+        worth = (lead(filtered[::CHECK_EVERY]) / lead(plain)).log().nan_to_num(0, 0, 0)
+        self.average("worth", worth, len(x), c.window)
+        kept = (1 - c.pull) * (-SHRINK * (WORTHWHILE - memory["worth"]).relu()).exp()
+        self.lens.weight.mul_(kept ** min(len(x) / ENOUGH, 1))
 
     def add_lens(self, device: torch.device) -> Lens:
         self.lens = Lens(device)
@@ -1220,8 +1239,8 @@ class Window:
         learned, adapted = [w.clone() for w in weights], model(self.filtered(x))[:, memory["live"]]
         copy_all(weights, sources)
         source = model(x)[:, memory["live"]]
-        helps = bool(spread(adapted) > HELPFUL * spread(source))
-        if not helps and spread(adapted) > spread(source):
+        helps = bool(lead(adapted) > HELPFUL * lead(source))
+        if not helps and lead(adapted) > lead(source):
             probes = model(scramble(x, Generator(x.device).manual_seed(self.seen)))
             source, probes = (t / unit_of(source) for t in (source, probes[:, memory["live"]]))
             helps = bool(entropy(source).mean() > HARSH * entropy(probes).mean())
@@ -1301,7 +1320,8 @@ class Stabiliser(Window):
             tta.optimizer.state.clear()
         if tta.learns and len(novel):
             seen = see(self.filtered(both))
-        raw = tta.network.align(both, seen, tta.fusion())
+        fusion = tta.fusion()
+        raw = tta.network.align(both, seen, fusion)
         logits, target, prior = self.observe(raw[:count], raw[count:], seen.features[:count])
         scores = x[:, :0, 0, 0] if seen.saliency is None else seen.saliency[:count]
         views = torch.stack(seen.views, 1)[:count]
@@ -1309,7 +1329,8 @@ class Stabiliser(Window):
         if group := self.gather(x, target, prior, scores, *offers):
             if tta.learns:
                 images, target, prior, scores = group[:4]
-                pull = self.teach(partial(self.learn, tta, target, prior, scores), images)
+                learn = partial(self.learn, tta, target, prior, scores)
+                pull = self.teach(learn, images, lambda x: tta.network.align(x, see(x), fusion))
                 with torch.no_grad():
                     torch._foreach_lerp_(tta.weights, tta.starts, pull)
             if c.cora:

@@ -738,11 +738,13 @@ DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdate
 FEW_SKEW = 0.5  # from this skew, few classes are not learned from: sharpening would split them
 # The lens
 BANDS, MAX_GAIN = 6, 3.0  # octaves, down from half a cycle a pixel; the bound on a log gain
+CHECK_EVERY = 5  # one image in 5 is also shown without the lens
+WORTHWHILE, SHRINK = 0.01, 10  # it must add 1% to their `lead`, or lose 10% for each 1% short
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
-HELPFUL = 1.1  # weights that help on a new look spread its logits this much more than the source
-HARSH = 0.75  # but where the source's own shift is above this, any wider spread will do
+HELPFUL = 1.1  # weights that help on a new look give it this many times the source's `lead`
+HARSH = 0.75  # but where the source's own shift is above this, any greater lead will do
 TINY = 1e-9
 
 
@@ -1036,9 +1038,10 @@ def novelty(looks: Tensor, earlier: Tensor) -> Tensor:
     return (gap @ torch.linalg.solve_ex(covariance, gap)[0]).sqrt()
 
 
-def spread(logits: Tensor) -> Tensor:
-    """How far apart the images' centred logits (B, C) lie. A shift draws them together."""
-    return (logits - logits.mean(1, keepdim=True)).std(0).norm()
+def lead(logits: Tensor) -> Tensor:
+    """How far each image's best class stands above the mean of logits (B, C). A shift lowers it."""
+    logits = logits - logits.mean(1, keepdim=True)
+    return (logits - logits.mean(0)).amax(1).mean()
 
 
 class Affine(nn.Module):
@@ -1074,8 +1077,8 @@ class Window:
 
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
     the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; a
-    `sample` of its features, their `votes`, and the `Prototypes` fitted to them; and a `tally` of
-    the classes, with what it was before this spell, `earlier`.
+    `sample` of its features, their `votes`, and the `Prototypes` fitted to them; a `tally` of
+    the classes, with what it was before this spell, `earlier`; and the lens's `worth`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -1165,12 +1168,13 @@ class Window:
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         return torch.stack([pace, size * pull.clamp(max=1), full]).tolist()
 
-    def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor) -> float:
+    def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor, model: Callable) -> float:
         """Call `learn` with the filtered images and a pace. Its loss trains the lens too.
 
         Returns the pull that the weights are due: none if `learn` failed.
         """
         c, (pace, pull, lens_pace) = self.config, self.schedule(len(x))
+        self.check_lens(x, model)
         if lens_pace and c.lens_lr and not self.lens:
             self.add_lens(x.device).follow(x, 1)
         if not self.lens:
@@ -1186,8 +1190,23 @@ class Window:
             self.optimizer.param_groups[0]["lr"] = c.lens_lr * lens_pace
             self.optimizer.step()
             self.optimizer.zero_grad()
-        self.lens.weight.detach().mul_(1 - min(len(x) / ENOUGH, 1) * c.pull)
         return pull
+
+    @torch.no_grad()
+    def check_lens(self, x: Tensor, model: Callable) -> None:
+        """Pull the lens back, and harder unless it raises the `lead` of the latest images `x`.
+
+        The loss also falls if the lens wipes out what tells images apart, so it cannot judge this.
+        """
+        c, memory = self.config, self.memory
+        if not (self.lens and c.pull):
+            return
+        filtered = memory["recent"][-len(x) :]
+        plain = model(x[-len(filtered) :: CHECK_EVERY])[:, memory["live"]]
+        worth = (lead(filtered[::CHECK_EVERY]) / lead(plain)).log().nan_to_num(0, 0, 0)
+        self.average("worth", worth, len(x), c.window)
+        kept = (1 - c.pull) * (-SHRINK * (WORTHWHILE - memory["worth"]).relu()).exp()
+        self.lens.weight.mul_(kept ** min(len(x) / ENOUGH, 1))
 
     def add_lens(self, device: torch.device) -> Lens:
         self.lens = Lens(device)
@@ -1229,8 +1248,8 @@ class Window:
         learned, adapted = [w.clone() for w in weights], model(self.filtered(x))[:, memory["live"]]
         copy_all(weights, sources)
         source = model(x)[:, memory["live"]]
-        helps = bool(spread(adapted) > HELPFUL * spread(source))
-        if not helps and spread(adapted) > spread(source):
+        helps = bool(lead(adapted) > HELPFUL * lead(source))
+        if not helps and lead(adapted) > lead(source):
             probes = model(scramble(x, Generator(x.device).manual_seed(self.seen)))
             source, probes = (t / unit_of(source) for t in (source, probes[:, memory["live"]]))
             helps = bool(entropy(source).mean() > HARSH * entropy(probes).mean())
@@ -1292,14 +1311,14 @@ class Stabiliser(Window):
     def adapt(self, tta: MoASEPP, x: Tensor, rng: Generator) -> tuple[Tensor, bool]:
         """The prediction, and whether the batch was usable."""
         c, scenes = self.config, "shares" in self.memory
-        teacher = partial(read, tta.teacher, bf16=tta.bf16)
+        teacher, model = (partial(f, tta.teacher, bf16=tta.bf16) for f in (read, run))
         shown = x if scenes else torch.cat([x, self.probes(x, rng)])
         both, features = teacher(self.filtered(shown))
         if not (len(x) and both.amax(1).isfinite().all()):
             return tta.predict(x), False
         weights, sources = tta.weights + tta.averages, tta.sources * 2
         novel = self.notice(x) if both.ndim == 2 else x[:0]
-        if self.learns and self.forget(novel, lambda x: teacher(x)[0], weights, sources):
+        if self.learns and self.forget(novel, model, weights, sources):
             tta.optimizer.state.clear()
         if self.learns and len(novel):
             both, features = teacher(self.filtered(shown))
@@ -1315,7 +1334,9 @@ class Stabiliser(Window):
             logits, target, prior = self.observe(raw, probes, features)
             if (group := self.gather(x, target, prior)) and self.learns:
                 x, target, prior = group
-                pull = self.teach(lambda x, pace: tta.step(Lesson(x, target, prior, pace), rng), x)
+                pull = self.teach(
+                    lambda x, pace: tta.step(Lesson(x, target, prior, pace), rng), x, model
+                )
         if pull:
             with torch.no_grad():
                 torch._foreach_lerp_(weights, sources, pull)
