@@ -955,6 +955,54 @@ def test_a_lens_that_harms_a_new_look_is_dropped_before_its_first_batch(module):
 
 
 @both
+@given(seeds, st.integers(1, 9), st.integers(1, 9))
+def test_the_lead_ignores_a_bias_and_each_images_level(module, seed, count, classes):
+    logits = randn(count, classes, seed=seed)
+    rows = logits.numpy()
+    interaction = rows - rows.mean(0) - rows.mean(1)[:, None] + rows.mean()
+    moved = logits + randn(classes, seed=1) + randn(count, 1, seed=2)
+    assert module.lead(moved).item() == pytest.approx(interaction.max(1).mean(), abs=1e-5)
+
+
+@both
+@pytest.mark.parametrize(
+    "gain, pull, kept",
+    [(0.2, 0.02, 0.98), (-0.05, 0.02, 0.98 * math.exp(-0.6)), (-0.05, 0, 1)],
+)
+def test_the_lens_shrinks_unless_it_raises_the_lead(module, gain, pull, kept):
+    def model(x):  # linear and blind to the mean, so its lead grows by the lens's gain
+        return x[:, 0, 0, 1:6] - x[:, 0, 0, :5]
+
+    window, x = module.Window(module.Config(pull=pull)), images(32)
+    window.add_lens(x.device).weight.detach()[:2] = gain
+    window.observe(model(window.filtered(x)), model(x[:0]))
+    window.check_lens(x, model)
+    assert_close(window.lens.weight[:2], torch.full((2, 6), gain * kept), atol=1e-4, rtol=0)
+
+
+@both
+@pytest.mark.parametrize("batch, window", [(1, 128), (7, 128), (3, 8), (40, 8)])
+def test_the_lens_is_judged_on_the_same_images_with_and_without_it(module, batch, window):
+    tta = METHODS[module](vit(), precision="fp32", window=window, skew_limit=0, lens_lr=1e-12)
+    for x in images(84).split(batch):
+        tta(x)
+    assert abs(tta.stabiliser.memory["worth"]) < 1e-4
+
+
+@both
+def test_a_lens_that_does_harm_fades_with_no_new_look(module):
+    model, (x, labels) = trained_vit(), shapes(320, seed=1000)
+    tta, x = METHODS[module](model, precision="fp32", lens_lr=1e-12), fogged(x, 0.6)
+    tta(x[:128])
+    before = accuracy(tta.predict(x), labels)
+    tta.stabiliser.lens.weight.detach()[0] = -3  # wipes out the bars
+    assert accuracy(tta.predict(x), labels) < before - 0.2
+    for batch in x[128:].split(32):
+        tta(batch)
+    assert tta.stabiliser.lens.weight.abs().max() < 0.1
+
+
+@both
 @pytest.mark.parametrize("edit", [torch.Tensor.detach, lambda x: x.mul_(1), lambda x: x.byte() / 1])
 def test_a_model_may_detach_overwrite_or_round_its_input(module, edit):
     model = vit()
