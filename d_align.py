@@ -734,7 +734,7 @@ WORTHWHILE, SHRINK = 0.01, 10  # it must add 1% to their `lead`, or lose 10% for
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
-HELPFUL = 1.1  # weights that help on a new look give it this many times the source's `lead`
+HELPFUL = 1.15  # weights that help on a new look give it this many times the source's `lead`
 HARSH = 0.75  # but where the source's own shift is above this, any greater lead will do
 TINY = 1e-9
 
