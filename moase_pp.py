@@ -441,7 +441,7 @@ class MoASEPP(nn.Module):
 
     @property
     def estimates(self) -> dict[str, float]:
-        """The stabiliser's view of the latest images, 0 to 1: shifted, skewed, of many classes."""
+        """The stabiliser's view of the latest images, 0 to 1: `shift`, `skew`, `many`, `sight`."""
         return self.stabiliser.estimates() if self.stabiliser else {}
 
     @torch.no_grad()
@@ -711,7 +711,11 @@ SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's 
 # Few classes
 CAUTION = 1 / 3  # of the probes' bias is removed where one or two classes could pass for it
 MANY_RAMP = 0.2, 0.4  # of the logits' upper tails: where the classes count as many
-DISTINCT = 0.7  # with less `variety` than this, neighbours count partly as frames of a video
+DISTINCT = 0.7  # times the probes' `scatter`: closer neighbours count partly as frames of a video
+# Weak models, which would learn their own errors
+SIGHT_RAMP = 0.3, 0.45  # of `sight`: where `blindness` falls from 1 to 0
+BLIND_PULL, BLIND_POWER = 0.9, 4  # an update undoes 0.9 blindness^4 of all that was learned
+HARSH = 0.75  # from this shift, a model is hardly surer of images than of probes
 # Drifting classes. A spell is the images since the look last changed.
 DRIFT_RAMP = 0.2, 0.4  # of a spell's average runs: where classes count as drifting
 DRIFT_WEIGHT, SETTLED = 2.0, 384  # see `cancelled`; the images until a spell's mean counts in full
@@ -743,8 +747,7 @@ WORTHWHILE, SHRINK = 0.01, 10  # it must add 1% to their `lead`, or lose 10% for
 # Forgetting
 OCTAVES, GRAIN = 4, 1e-6  # a look has the log energy of the edges at so many scales, plus GRAIN
 NEW_LOOK, JITTER = 1.5, 4e-3  # standard deviations from the window's looks; their least variance
-HELPFUL = 1.15  # weights that help on a new look give it this many times the source's `lead`
-HARSH = 0.75  # but where the source's own shift is above this, any greater lead will do
+HELPFUL = 1.15  # times the source's `lead`, on a new look; on a HARSH one, any greater lead helps
 TINY = 1e-9
 
 
@@ -822,6 +825,22 @@ def variety(logits: Tensor, probes: Tensor) -> Tensor:
     """How much neighbouring images' logits differ, over how much any two probes' do."""
     change = recency(logits)[1:] @ logits.diff(dim=0).square().sum(1) / 2
     return change / column_moments(probes)[1].sum()
+
+
+def scatter(rows: Tensor, apart: int) -> Tensor:
+    """The variance between rows that are so far apart. Probes two apart are of one kind."""
+    steps = rows[apart:] - rows[:-apart]
+    return steps.square().sum() / max(2 * len(steps), 1)
+
+
+def sight(logits: Tensor, probes: Tensor) -> Tensor:
+    """-1 to 1: the share of the logits' variance that scrambling removes. Classes add to it."""
+    return (1 - scatter(probes, 2) / (logits.var(0, correction=0).sum() + TINY)).clamp(min=-1)
+
+
+def blindness(memory: dict[str, Tensor]) -> Tensor:
+    """0 to 1: how far a model sees no more in images than in probes. It takes probes to show."""
+    return 1 - ramp(memory.get("sight", memory["recent"].new_ones(())), *SIGHT_RAMP)
 
 
 def many_classes(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -909,9 +928,11 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift = ratio.clamp(max=1)
-        varied = variety(logits, probes)
-        many = many_classes(logits, mean, variance) * ramp(varied, 0, DISTINCT)
-        part = CAUTION + (1 - CAUTION) * many
+        distinct = ramp(scatter(logits, 1) / (scatter(probes, 2) + TINY), 0, DISTINCT)
+        many = many_classes(logits, mean, variance) * distinct
+        # A weak model's probes keep its classes, and its common classes may be its bias.
+        sure = 1 - blindness(memory) * ramp(shift, HARSH, 1)
+        part = many + (1 - many) * CAUTION * sure
         probed, share = (part * term for term in probed_bias(mean, probes, shift))
         crowding = agreement(logits - probed, everyone)
         runs = agreement(logits - probed, near) - crowding
@@ -919,10 +940,11 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
         skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
         # What a large share leaves of varied images is likelier missed bias than a mix of classes.
-        belief = skew / (share * varied).clamp(min=1)
+        belief = skew / (share * variety(logits, probes)).clamp(min=1)
         bias, present = bias.lerp(probed, belief), skew * presence(logits, mean, variance)
         drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
         bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
+        belief = belief * sure  # from here on, only in the prior
 
     trust = min(count / ENOUGH, 1)
     scale = (variance / variance.mean()) ** (trust * SPREAD_POWER * (skew - 1))
@@ -1078,7 +1100,7 @@ class Window:
     Its memory holds the `recent` centred logits (n, C), their `probes`' and the images' `looks`;
     the `usual` unevenness of the windows before; the spell's `lasting` mean logits and `runs`; a
     `sample` of its features, their `votes`, and the `Prototypes` fitted to them; a `tally` of
-    the classes, with what it was before this spell, `earlier`; and the lens's `worth`.
+    the classes, with what it was before this spell, `earlier`; the lens's `worth`; and `sight`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -1116,6 +1138,9 @@ class Window:
         self.average("runs", runs, len(raw), self.age)
         if len(memory["probes"]):
             self.average("usual", now, len(raw), self.seen)
+        if len(memory["probes"]) > 2:
+            latest = sight(memory["recent"], memory["probes"])
+            self.average("sight", latest, len(raw), min(self.seen, SAMPLE))
         scale, offset, level, mix, prior = (self.widen(part, raw.shape[1]) for part in parts)
         memory.update(scale=scale, offset=offset + mix, shift=shift, skew=skew, many=many)
         prior = prior[-len(raw) :]
@@ -1141,6 +1166,7 @@ class Window:
             sample = memory["sample"]
             weight, bias, trust = fit_prototypes(sample, memory["votes"], recent[-len(sample) :])
             trust = trust * self.config.prototypes * ramp(memory["shift"], *SHIFT_RAMP)
+            trust = trust * (1 - blindness(memory))
             for key, part in zip(Prototypes._fields, (weight, bias, trust), strict=True):
                 memory[key] = self.widen(part, logits.shape[1])
 
@@ -1154,11 +1180,11 @@ class Window:
         return Affine(memory["scale"], memory["offset"], memory) if "scale" in memory else None
 
     def estimates(self) -> dict[str, float]:
-        keys = ("shift", "skew", "many") if len(self.memory.get("probes", ())) else ()
-        return {key: float(self.memory[key]) for key in keys if key in self.memory}
+        keys = ("shift", "skew", "many", "sight") if len(self.memory.get("probes", ())) else ()
+        return {key: float(self.memory[key].relu()) for key in keys if key in self.memory}
 
     def schedule(self, count: int) -> list[float]:
-        """For a step on so many images: the weights' pace and pull, and the lens's pace."""
+        """For a step on so many images: the weights' pace and pull, then the lens's."""
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
         full = math.sqrt(size) * ramp(shift, *SHIFT_RAMP)
         pace = full * (1 - SKEW_PACE * skew)
@@ -1166,14 +1192,15 @@ class Window:
         few = min(self.seen / ENOUGH, 1) * (1 - self.memory["many"])  # tails take images to show
         pace = pace * (1 - few * ramp(skew, 0, FEW_SKEW))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
-        return torch.stack([pace, size * pull.clamp(max=1), full]).tolist()
+        blind = BLIND_PULL * blindness(self.memory) ** BLIND_POWER * (self.config.pull > 0)
+        return torch.stack([pace, blind.maximum(size * pull.clamp(max=1)), full, blind]).tolist()
 
     def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor, model: Callable) -> float:
         """Call `learn` with the filtered images and a pace. Its loss trains the lens too.
 
         Returns the pull that the weights are due: none if `learn` failed.
         """
-        c, (pace, pull, lens_pace) = self.config, self.schedule(len(x))
+        c, (pace, pull, lens_pace, lens_pull) = self.config, self.schedule(len(x))
         self.check_lens(x, model)
         if lens_pace and c.lens_lr and not self.lens:
             self.add_lens(x.device).follow(x, 1)
@@ -1190,6 +1217,7 @@ class Window:
             self.optimizer.param_groups[0]["lr"] = c.lens_lr * lens_pace
             self.optimizer.step()
             self.optimizer.zero_grad()
+        self.lens.weight.detach().mul_(1 - lens_pull)
         return pull
 
     @torch.no_grad()

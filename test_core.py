@@ -534,6 +534,49 @@ def test_a_videos_repeated_frames_are_hardly_learned_from(module):
 
 
 @both
+def test_two_kinds_of_probe_that_differ_do_not_make_a_stream_a_video(module):
+    labels, lean = torch.randint(10, (240,), generator=rng()), 2 * randn(10, seed=2)
+    kinds = 4 * randn(2, 10, seed=3).repeat(24, 1)
+    window = module.Window(module.Config())
+    logits = randn(240, 10) + 3 * F.one_hot(labels, 10) + lean
+    replayed(window, logits, randn(48, 10, seed=1) + lean + kinds)
+    assert window.estimates()["many"] > 0.9
+
+
+@both
+@given(seeds, st.integers(2, 12), st.sampled_from([0.3, 0.8, 1.2, 5]))
+def test_sight_is_the_share_of_variance_that_probes_of_one_kind_lack(module, seed, classes, size):
+    logits = randn(4000, classes, seed=seed) + randn(classes, seed=1)
+    probes = size * randn(8000, classes, seed=seed + 1) + randn(2, classes, seed=2).repeat(4000, 1)
+    assert module.sight(logits, probes) == pytest.approx(max(1 - size**2, -1), abs=0.12)
+
+
+@both
+def test_a_weak_models_bias_is_not_locked_in_as_a_prior(module):
+    """Its classes are even, and its probes keep them and have some bias of their own."""
+    labels, lean = torch.randint(10, (2000,), generator=rng()), randn(10, seed=2)
+    logits, signal = randn(2000, 10) + lean, 1.2 * F.one_hot(labels, 10)
+    probes = (randn(2000, 10, seed=1) + lean.roll(1) / 2 + lean + signal)[::5]
+    corrected = replayed(module.Window(module.Config()), logits + signal, probes)
+    assert accuracy(corrected, labels) > accuracy(logits + signal, labels) - 0.01
+
+
+@both
+@pytest.mark.parametrize("pull, least, most", [(0.02, 0, 0.03), (0, 0.1, math.inf)])
+def test_a_model_that_sees_no_classes_keeps_little_of_its_learning(module, pull, least, most):
+    model, x = vit(), images(320)
+    tta = METHODS[module](model, precision="fp32", pull=pull, prototypes=0)
+    tta(x)
+    for batch in x.split(32):
+        tta(batch)
+    assert tta.estimates["sight"] < 0.3
+    assert least < tta.stabiliser.lens.weight.abs().max() < most
+    starts = tta.sources if module is moase_pp else tta.starts
+    moved = max((w - start).abs().max() for w, start in zip(tta.weights, starts, strict=True))
+    assert (moved < 1e-3) == bool(pull)
+
+
+@both
 @given(seeds, st.integers(2, 12), st.integers(2, 60))
 def test_variety_compares_neighbours_with_probes(module, seed, classes, count):
     logits, probes = randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
@@ -754,13 +797,13 @@ def test_prototypes_are_a_ridge_regression_on_the_votes(module, seed, count, wid
     assert trust.numpy() == pytest.approx(match**2 / (1 + module.MEMBERS / v.sum(0)), abs=2e-3)
 
 
-def displaced(module, classes=5, batch=40, edit=lambda features: features, **fields):
-    """Generated features whose classes a shift has moved mostly out of the head's sight."""
+def displaced(module, classes=5, batch=40, edit=lambda features: features, noise=0.7, **fields):
+    """Generated features whose classes a shift has moved mostly to where the head does not look."""
     labels = torch.randint(classes, (960,), generator=rng())
     places = F.one_hot(labels, classes).float()
     features = randn(960, 2 * classes) + torch.cat([1.5 * places, 3 * places], 1)
     logits, window = features[:, :classes], module.Window(module.Config(**fields))
-    probes = randn(960, classes, seed=1)
+    probes = noise * randn(960, classes, seed=1)
     rows = zip(*(t.split(batch) for t in (logits, probes, edit(features))), strict=True)
     return torch.cat([window.observe(*row)[0] for row in rows]), labels
 
@@ -770,6 +813,12 @@ def displaced(module, classes=5, batch=40, edit=lambda features: features, **fie
 def test_prototypes_find_classes_that_a_shift_has_moved(module, classes, batch):
     plain = accuracy(*displaced(module, classes, batch, prototypes=0))
     assert accuracy(*displaced(module, classes, batch)) > plain + 0.03
+
+
+@both
+def test_a_model_whose_probes_vary_almost_as_its_images_do_gets_no_prototypes(module):
+    found, plain = (displaced(module, 10, noise=1, prototypes=share)[0] for share in (0.8, 0))
+    assert torch.equal(found[480:], plain[480:])
 
 
 @both

@@ -73,7 +73,7 @@ def test_states_without_looks_history_or_a_spell_predict_the_same_and_go_on(name
     assert_close(tta.predict(saved["input"]), saved["logits"], atol=1e-4, rtol=0)
     assert [*tta.estimates] == ["shift", "skew"]
     assert tta(images(20)).isfinite().all()
-    assert [*tta.estimates] == ["shift", "skew", "many"]
+    assert [*tta.estimates] == ["shift", "skew", "many", "sight"]
     assert tta(images(20, seed=1)).isfinite().all() and "trust" in tta.state_dict()["memory"]
     assert not same(tta.state_dict()["weights"], old["weights"])
 
