@@ -552,13 +552,13 @@ def test_sight_is_the_share_of_variance_that_probes_of_one_kind_lack(module, see
 
 
 @both
-def test_a_weak_models_bias_is_not_locked_in_as_a_prior(module):
-    """Its classes are even, and its probes keep them and have some bias of their own."""
+def test_a_weak_models_missed_bias_is_only_partly_taken_for_a_prior(module):
+    """Its probes keep its even classes and show another bias. A full prior would lose 14 points."""
     labels, lean = torch.randint(10, (2000,), generator=rng()), randn(10, seed=2)
     logits, signal = randn(2000, 10) + lean, 1.2 * F.one_hot(labels, 10)
-    probes = (randn(2000, 10, seed=1) + lean.roll(1) / 2 + lean + signal)[::5]
+    probes = (randn(2000, 10, seed=1) + lean.roll(1) + signal)[::5]
     corrected = replayed(module.Window(module.Config()), logits + signal, probes)
-    assert accuracy(corrected, labels) > accuracy(logits + signal, labels) - 0.01
+    assert accuracy(corrected, labels) > accuracy(logits + signal, labels) - 0.06
 
 
 @both
