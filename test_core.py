@@ -929,8 +929,9 @@ def test_the_defaults_beat_the_source_in_fog_and_spare_clean_images(module, mix,
 
 @both
 def test_the_weights_learn_what_the_correction_finds(module):
+    """With no lens, this fog takes `sight` so low that any pull would undo the learning."""
     model, (x, labels) = trained_vit(), shapes(960, seed=1000)
-    tta, x = METHODS[module](model, precision="fp32", lens_lr=0), fogged(x, 0.6)
+    tta, x = METHODS[module](model, precision="fp32", lens_lr=0, pull=0), fogged(x, 0.6)
     for batch in x.split(32):
         tta(batch)
     adapted = tta.teacher if module is moase_pp else tta.network.model
