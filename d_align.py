@@ -712,7 +712,7 @@ DRIFT_RAMP = 0.2, 0.4  # of a spell's average runs: where classes count as drift
 DRIFT_WEIGHT, SETTLED = 2.0, 384  # see `cancelled`; the images until a spell's mean counts in full
 # The prior
 WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.25  # the two signs of a class's presence
-MIX_WEIGHT, RUN_WEIGHT = 1.5, 1.6  # of the log shares: in the window, and around each image
+MIX_WEIGHT, RUN_WEIGHT = 1.5, 2.2  # of the log shares: in the window, and around each image
 RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
 EM_ROUNDS, EM_SHARPEN = 2, 3.0
 FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
@@ -945,7 +945,8 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     for _ in range(EM_ROUNDS):  # Saerens et al., 2002. It amplifies noise, so skew counts twice.
         p = (EM_SHARPEN * (logits + prior)).softmax(1)
         mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
-        prior = mix + trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
+        local = trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
+        prior = (1 - runs * many) * mix + local  # among many, the window's classes have passed
     shares, level = weights @ (logits + prior).softmax(1), weights @ logits
     if "earlier" in memory:
         fixed = skew * (1 - ramp(memory["runs"], *DRIFT_RAMP))  # an uneven mix, and no drift
@@ -1001,7 +1002,7 @@ class Lens(nn.Module):
 
     The weight's rows are the log gains of brightness and of colour, and how much both fall
     with an image's own level above the `usual` one, so that mixed looks each get their filter.
-    Being few, they are learned in a few steps, and at the full pace on uneven classes too.
+    Being few, they are learned in a few steps, and at the full pace on a fixed uneven mix too.
     """
 
     usual: Tensor
@@ -1178,13 +1179,15 @@ class Window:
         """For a step on so many images: the weights' pace and pull, then the lens's."""
         size, shift, skew = min(count / ENOUGH, 1), self.memory["shift"], self.memory["skew"]
         full = math.sqrt(size) * ramp(shift, *SHIFT_RAMP)
-        pace = full * (1 - SKEW_PACE * skew)
-        pace = pace * (1 - DRIFT_PACE * ramp(self.memory["runs"], *DRIFT_RAMP))
+        drift = ramp(self.memory["runs"], *DRIFT_RAMP)
+        pace = full * (1 - SKEW_PACE * skew) * (1 - DRIFT_PACE * drift)
+        lens_pace = full * (1 - drift)  # or it would fit each class that passes
         few = min(self.seen / ENOUGH, 1) * (1 - self.memory["many"])  # tails take images to show
         pace = pace * (1 - few * ramp(skew, 0, FEW_SKEW))
         pull = self.config.pull + SKEW_PULL * skew * (1 - shift) * (self.config.pull > 0)
         blind = BLIND_PULL * blindness(self.memory) ** BLIND_POWER * (self.config.pull > 0)
-        return torch.stack([pace, blind.maximum(size * pull.clamp(max=1)), full, blind]).tolist()
+        pull = blind.maximum(size * pull.clamp(max=1))
+        return torch.stack([pace, pull, lens_pace, blind]).tolist()
 
     def teach(self, learn: Callable[[Tensor, float], bool], x: Tensor, model: Callable) -> float:
         """Call `learn` with the filtered images and a pace. Its loss trains the lens too.
@@ -1198,7 +1201,7 @@ class Window:
         if not self.lens:
             return pull if not pace or learn(x, pace) else 0
         self.lens.follow(x, min(len(x) / min(self.age, c.window), 1))
-        if lens_pace:
+        if pace or lens_pace:
             filtered = self.lens(x)
             images = filtered.detach().requires_grad_()  # gathers the gradients of all views
             if not learn(images.clone(), pace):

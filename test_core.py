@@ -710,6 +710,42 @@ def test_drifting_classes_cancel_in_a_spell_and_show_the_bias(module, batch, mon
 
 
 @both
+def test_among_many_classes_in_runs_those_that_have_passed_lose_their_prior(module):
+    def kept(runs):
+        """Of the lead that the window's mix gives class 0 over an absent one, at the last image."""
+        labels = torch.tensor(runs).repeat_interleave(16)
+        logits = randn(128, 10) + 8 * F.one_hot(labels, 10)
+        window = module.Window(module.Config())
+        window.observe(logits, randn(25, 10, seed=1))
+        found = module.estimate(window.memory, 0.7, 128)
+        return (found.prior[-1, 0] - found.prior[-1, 9]) / (found.mix[0] - found.mix[9])
+
+    assert kept([1, 2, 3, 0, 4, 5, 6, 7]) < 0.2
+    assert kept([0, 0, 0, 0, 1, 1, 1, 1]) > 0.5
+
+
+@both
+def test_the_lens_rests_while_classes_drift_and_the_weights_go_on(module):
+    def taught(labels):
+        window, x, paces = module.Window(module.Config(pull=0)), images(40), []
+        replayed(window, randn(400, 10) + 3 * F.one_hot(labels, 10) + lean, probes)
+
+        def learn(filtered, pace):
+            filtered.square().sum().backward()
+            paces.append(pace)
+            return True
+
+        lens = window.add_lens(x.device)
+        window.teach(learn, x, model=None)
+        return bool(lens.weight.any()), sum(paces) > 0
+
+    lean, runs = 2 * randn(10, seed=2), torch.arange(10).repeat_interleave(40)
+    probes = randn(80, 10, seed=1) + lean
+    assert taught(runs) == (False, True)
+    assert taught(runs[torch.randperm(400, generator=rng())]) == (True, True)
+
+
+@both
 def test_a_video_of_one_class_is_not_taken_for_drifting_classes(module):
     frames = randn(100, 10).repeat_interleave(12, 0) + 3 * torch.eye(10)[0]
     window, probes = module.Window(module.Config()), randn(240, 10, seed=1)
