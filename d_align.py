@@ -697,11 +697,11 @@ LOGIT_SIZE = 2.8  # any model's logits are judged at this root mean square
 BIAS_SLOPE, BIAS_ONSETS = 1.3, (0.35, 0.2)  # bias / probes' mean lies within slope (shift - onset)
 DOUBT = 0.1  # how far off the window's unevenness may be, for each probes' mean in the bias
 HISTORY = 1000  # images; within that doubt, their average unevenness counts instead
-FULL_SKEW = 0.19  # the unevenness at which skew is 1, as a share of `skew_limit`
+FULL_SKEW = 0.175  # the unevenness at which skew is 1, as a share of `skew_limit`
 SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's logits
 # Few classes
 CAUTION = 1 / 3  # of the probes' bias is removed where one or two classes could pass for it
-MANY_RAMP = 0.2, 0.4  # of the logits' upper tails: where the classes count as many
+MANY_RAMP = 0.2, 0.47  # of the logits' upper tails: where the classes count as many
 DISTINCT = 0.7  # times the probes' `scatter`: closer neighbours count partly as frames of a video
 # Weak models, which would learn their own errors
 SIGHT_RAMP = 0.3, 0.45  # of `sight`: where `blindness` falls from 1 to 0
@@ -709,17 +709,18 @@ BLIND_PULL, BLIND_POWER = 0.9, 4  # an update undoes 0.9 blindness^4 of all that
 HARSH = 0.75  # from this shift, a model is hardly surer of images than of probes
 # Drifting classes. A spell is the images since the look last changed.
 DRIFT_RAMP = 0.2, 0.4  # of a spell's average runs: where classes count as drifting
-DRIFT_WEIGHT, SETTLED = 2.0, 384  # see `cancelled`; the images until a spell's mean counts in full
+DRIFT_WEIGHT, SETTLED = 2.5, 640  # see `cancelled`; the images until a spell's mean counts in full
 # The prior
-WINS_WEIGHT, TAIL_WEIGHT = 0.25, 0.25  # the two signs of a class's presence
-MIX_WEIGHT, RUN_WEIGHT = 1.5, 2.2  # of the log shares: in the window, and around each image
-RUN, RUN_RAMP = 6, (0.01, 0.06)  # a run's reach in images; where its effect starts and is full
-EM_ROUNDS, EM_SHARPEN = 2, 3.0
-FLOOR, RUN_FLOOR = 0.01, 0.3  # no class's prior falls below this part of an even share
+SPREAD_WEIGHT, TAIL_WEIGHT = 0.3, 0.25  # the two signs of a class's presence
+MIX_WEIGHTS = 2.8, 1.1  # of the window's log shares, times the shift: among few classes, and many
+RUN_WEIGHTS = 1.6, 3.8  # of the log shares around each image, likewise
+RUN, FULL_RUNS = 6, 0.08  # a run's reach in images; the agreement at which `runs` is 1
+EM_ROUNDS = 2
+FLOOR, RUN_FLOOR = 0.1, 1.0  # even shares added to each class's: in the window, and around an image
 # Recall. Each look has a bias of its own, while the classes often stay.
 CLARITY = 7.0  # a window's class shares count exp(-CLARITY shift): a mild look shows them best
-KINSHIP_RAMP = 0.4, 0.8  # where two mixes of classes count as the same
-RECALL_WEIGHT = 3.0  # turns the log ratio of the window's shares to the earlier ones into a bias
+KINSHIP_RAMP = 0.3, 0.8  # where two mixes of classes count as the same
+RECALL_WEIGHT = 2.5  # turns the log ratio of the window's shares to the earlier ones into a bias
 # Prototypes
 SAMPLE = 512  # they are fitted to the features of so many of the spell's latest images
 RIDGE = 0.25  # times the variance of the features' main directions, added to every direction's
@@ -854,13 +855,16 @@ def cancelled(mean: Tensor, lasting: Tensor, bias: Tensor) -> Tensor:
     return (DRIFT_WEIGHT * moved / (unexplained + TINY)).clamp(max=1)
 
 
-def presence(logits: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """(C,) A class that is present scores far higher on some images; a bias lifts all alike."""
-    weights, classes, deviation = recency(logits), logits.shape[1], variance.mean().sqrt()
-    wins = deviation * (weights @ logits.softmax(1) + FLOOR / classes).log() - mean
-    tails = weights @ (logits - mean) ** 3 / variance**1.5  # skewness
-    # Of two classes, the rarer has the longer tail, so there it must not count.
-    return WINS_WEIGHT * wins + TAIL_WEIGHT * (1 - 2 / classes) * deviation * tails
+def presence(logits: Tensor, probes: Tensor) -> Tensor:
+    """(C,) A class that is present scores far higher on some images; a bias lifts all alike.
+
+    So its logit has a long upper tail, and varies more among images than among probes.
+    """
+    (mean, variance), (_, noise) = column_moments(logits), column_moments(probes)
+    spread = (variance / (noise + noise.mean())).log()  # a few probes make each variance rough
+    tails = recency(logits) @ (logits - mean) ** 3 / variance**1.5  # skewness
+    tails = tails * (1 - 2 / len(mean))  # of two classes, the rarer has the longer tail
+    return variance.mean().sqrt() * (SPREAD_WEIGHT * spread + TAIL_WEIGHT * tails)
 
 
 def kinship(shares: Tensor, others: Tensor) -> Tensor:
@@ -875,10 +879,8 @@ def recollect(shares: Tensor, tally: Tensor, shift: Tensor) -> tuple[Tensor, Ten
     Both are 0 where the window's class `shares` (C,) are unlike those looks' weighted `tally`.
     A class that has grown may really be new, so the shift bounds the bias (not the prior).
     """
-    weight, floor = tally.sum(), RUN_FLOOR / len(shares)
-    earlier = tally / (weight + TINY)
-    enough = weight / (weight + ENOUGH * (-CLARITY * shift).exp())
-    trust = enough * ramp(kinship(shares, earlier), *KINSHIP_RAMP) * ramp(shift, *SHIFT_RAMP)
+    earlier, floor = tally / (tally.sum() + TINY), FLOOR / len(shares)
+    trust = ramp(kinship(shares, earlier), *KINSHIP_RAMP) * ramp(shift, *SHIFT_RAMP)
     now, before = (shares + floor).log(), (earlier + floor).log()
     missed = RECALL_WEIGHT * (now - before).clamp(-shift, shift)
     return trust * missed, trust * before.maximum(now)
@@ -887,7 +889,7 @@ def recollect(shares: Tensor, tally: Tensor, shift: Tensor) -> tuple[Tensor, Ten
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
-    many: Tensor  # 0 to 1: how plainly there are more than one or two of them
+    many: Tensor  # 0 to 1: how plainly there are more than one or two of them, and no video
     unevenness: Tensor  # of this window alone
     runs: Tensor  # 0 to 1: how much more its neighbours share a class than any two images do
     shares: Tensor  # (C,) of the classes, by this window alone
@@ -915,12 +917,12 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
     skew = runs = now = belief = present = mean.new_zeros(())
-    shift = many = mean.new_ones(())  # without probes, both are assumed
+    shift = many = distinct = mean.new_ones(())  # without probes, these are assumed
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift = ratio.clamp(max=1)
         distinct = ramp(scatter(logits, 1) / (scatter(probes, 2) + TINY), 0, DISTINCT)
-        many = many_classes(logits, mean, variance) * distinct
+        many = many_classes(logits, mean, variance)
         # A weak model's probes keep its classes, and its common classes may be its bias.
         sure = 1 - blindness(memory) * ramp(shift, HARSH, 1)
         part = many + (1 - many) * CAUTION * sure
@@ -929,10 +931,10 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         runs = agreement(logits - probed, near) - crowding
         now = (crowding + agreement(logits - mean, everyone)) / skew_limit
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
-        skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, *RUN_RAMP)
+        skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, 0, FULL_RUNS)
         # What a large share leaves of varied images is likelier missed bias than a mix of classes.
         belief = skew / (share * variety(logits, probes)).clamp(min=1)
-        bias, present = bias.lerp(probed, belief), skew * presence(logits, mean, variance)
+        bias, present = bias.lerp(probed, belief), skew * presence(logits, probes)
         drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
         bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
         belief = belief * sure  # from here on, only in the prior
@@ -942,10 +944,11 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     offset = -trust * bias * scale
     prior = present = trust * present
     logits = logits * scale + offset
+    wide, narrow = (trust * (a + many * (b - a)) for a, b in (MIX_WEIGHTS, RUN_WEIGHTS))
     for _ in range(EM_ROUNDS):  # Saerens et al., 2002. It amplifies noise, so skew counts twice.
-        p = (EM_SHARPEN * (logits + prior)).softmax(1)
-        mix = present + trust * skew * belief * MIX_WEIGHT * (weights @ p + FLOOR / classes).log()
-        local = trust * runs * RUN_WEIGHT * (near @ p + RUN_FLOOR / classes).log()
+        p = (logits + prior).softmax(1)
+        mix = present + wide * shift * skew * belief * (weights @ p + FLOOR / classes).log()
+        local = narrow * runs * (near @ p + RUN_FLOOR / classes).log()
         prior = (1 - runs * many) * mix + local  # among many, the window's classes have passed
     shares, level = weights @ (logits + prior).softmax(1), weights @ logits
     if "earlier" in memory:
@@ -953,7 +956,7 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         missed, known = (fixed * term for term in recollect(shares, memory["earlier"], shift))
         offset, level, mix, prior = offset - missed, level - missed, mix + known, prior + known
     parts = (unit * part for part in (offset, level, mix, prior))
-    return Estimate(shift, skew, many, now, runs, shares, scale, *parts)
+    return Estimate(shift, skew, many * distinct, now, runs, shares, scale, *parts)
 
 
 class Prototypes(NamedTuple):

@@ -611,8 +611,31 @@ def test_presence_tells_the_classes_that_occur_from_those_that_a_bias_lifts(modu
     labels, lifted = torch.randint(5, (128,), generator=rng()), torch.arange(10) >= 8
     logits = randn(128, 10) + 4 * F.one_hot(labels, 10) + 2.5 * lifted
     assert logits.mean(0)[lifted].min() > logits.mean(0)[:5].max()
-    found = module.presence(logits, *module.column_moments(logits))
+    found = module.presence(logits, randn(25, 10, seed=1) + 2.5 * lifted)
     assert found[:5].min() > found[5:].max()
+
+
+@both
+@given(seeds, st.integers(2, 12), st.integers(3, 60))
+def test_presence_is_a_ratio_of_variances_and_a_skewness(module, seed, classes, count):
+    logits, probes = randn(count, classes, seed=seed), randn(9, classes, seed=seed + 1)
+    weights = np.arange(1, count + 1)
+    variance = np.diag(np.cov(logits.T, aweights=weights, bias=True))
+    noise = np.diag(np.cov(probes.T, aweights=range(1, 10), bias=True))
+    scores = (logits.numpy() - np.average(logits, 0, weights)) / variance**0.5
+    expected = module.SPREAD_WEIGHT * np.log(variance / (noise + noise.mean()))
+    expected += module.TAIL_WEIGHT * (1 - 2 / classes) * np.average(scores**3, 0, weights)
+    found = module.presence(logits, probes).numpy()
+    assert found == pytest.approx(variance.mean() ** 0.5 * expected, abs=1e-3)
+
+
+@both
+def test_a_logit_that_varies_among_probes_too_is_no_sign_of_a_class(module):
+    """Class 9 is absent, but follows something that scrambling keeps, such as a colour."""
+    labels, noise = torch.randint(2, (128,), generator=rng()), 1 + 1.5 * (torch.arange(10) == 9)
+    logits = noise * randn(128, 10) + 4 * F.one_hot(labels, 10)
+    assert logits.var(0).argmax() == 9
+    assert module.presence(logits, noise * randn(25, 10, seed=1)).topk(2)[1].max() == 1
 
 
 @both
