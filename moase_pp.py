@@ -898,7 +898,7 @@ def recollect(shares: Tensor, tally: Tensor, shift: Tensor) -> tuple[Tensor, Ten
 class Estimate(NamedTuple):
     shift: Tensor  # 0 to 1: the images' entropy, as a share of their probes'
     skew: Tensor  # 0 to 1: how uneven the classes are
-    many: Tensor  # 0 to 1: how plainly there are more than one or two of them, and no video
+    many: Tensor  # 0 to 1: how plainly there are more than one or two of them
     unevenness: Tensor  # of this window alone
     runs: Tensor  # 0 to 1: how much more its neighbours share a class than any two images do
     shares: Tensor  # (C,) of the classes, by this window alone
@@ -926,12 +926,12 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
     skew = runs = now = belief = present = mean.new_zeros(())
-    shift = many = distinct = mean.new_ones(())  # without probes, these are assumed
+    shift = many = mean.new_ones(())  # without probes, both are assumed
     if skew_limit and len(probes):
         ratio = weights @ entropy(logits) / (recency(probes) @ entropy(probes) + TINY)
         shift = ratio.clamp(max=1)
         distinct = ramp(scatter(logits, 1) / (scatter(probes, 2) + TINY), 0, DISTINCT)
-        many = many_classes(logits, mean, variance)
+        many = many_classes(logits, mean, variance) * distinct
         # A weak model's probes keep its classes, and its common classes may be its bias.
         sure = 1 - blindness(memory) * ramp(shift, HARSH, 1)
         part = many + (1 - many) * CAUTION * sure
@@ -965,7 +965,7 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         missed, known = (fixed * term for term in recollect(shares, memory["earlier"], shift))
         offset, level, mix, prior = offset - missed, level - missed, mix + known, prior + known
     parts = (unit * part for part in (offset, level, mix, prior))
-    return Estimate(shift, skew, many * distinct, now, runs, shares, scale, *parts)
+    return Estimate(shift, skew, many, now, runs, shares, scale, *parts)
 
 
 class Prototypes(NamedTuple):
