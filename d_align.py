@@ -702,7 +702,9 @@ SPREAD_POWER = 0.25  # of each class's variance, which divides an even stream's 
 # Few classes
 CAUTION = 1 / 3  # of the probes' bias is removed where one or two classes could pass for it
 MANY_RAMP = 0.2, 0.47  # of the logits' upper tails: where the classes count as many
-DISTINCT = 0.7  # times the probes' `scatter`: closer neighbours count partly as frames of a video
+# Videos, whose frames repeat one image's errors
+SHOT, FRESH_RAMP, STALE = 12, (0.25, 0.6), 0.25  # see `freshness`
+DISTINCT = 0.5  # times the probes' `scatter`: closer neighbours are too alike to be of many classes
 # Weak models, which would learn their own errors
 SIGHT_RAMP = 0.3, 0.45  # of `sight`: where `blindness` falls from 1 to 0
 BLIND_PULL, BLIND_POWER = 0.9, 4  # an update undoes 0.9 blindness^4 of all that was learned
@@ -825,6 +827,15 @@ def scatter(rows: Tensor, apart: int) -> Tensor:
     return steps.square().sum() / max(2 * len(steps), 1)
 
 
+def freshness(logits: Tensor) -> Tensor:
+    """1 if neighbours differ about as much as images a SHOT apart, and STALE for a video's frames.
+
+    A run of one class is no video: each of its images has errors of its own.
+    """
+    ratio = (scatter(logits, 1) + TINY) / (scatter(logits, SHOT) + TINY)
+    return ramp(ratio, *FRESH_RAMP).clamp(min=STALE)
+
+
 def sight(logits: Tensor, probes: Tensor) -> Tensor:
     """-1 to 1: the share of the logits' variance that scrambling removes. Classes add to it."""
     return (1 - scatter(probes, 2) / (logits.var(0, correction=0).sum() + TINY)).clamp(min=-1)
@@ -911,8 +922,9 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     logits, probes, lasting = logits / unit, probes / unit, memory["lasting"] / unit
     mean, variance = column_moments(logits)
     apart = torch.arange(count, device=mean.device)
-    apart = (apart[:, None] - apart).abs()
-    everyone, near = (F.normalize(w * (apart > 0), 1) for w in (weights, (-apart / RUN).exp()))
+    apart, fresh = (apart[:, None] - apart).abs(), freshness(logits)
+    others = weights * (1 - (1 - fresh) * (-apart / SHOT).exp())  # not frames of the same shot
+    everyone, near = (F.normalize(w * (apart > 0), 1) for w in (others, (-apart / RUN).exp()))
 
     # With even classes the mean is all bias, but for what sampling explains (James and Stein).
     bias = mean * (1 - 2 * variance.sum() * weights.square().sum() / (mean @ mean + TINY)).relu()
@@ -931,10 +943,10 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         runs = agreement(logits - probed, near) - crowding
         now = (crowding + agreement(logits - mean, everyone)) / skew_limit
         steady = now if usual is None else usual.clamp(now - DOUBT * share, now + DOUBT * share)
-        skew, runs = ramp(steady, 0, FULL_SKEW), ramp(runs, 0, FULL_RUNS)
+        skew, runs = ramp(steady, 0, FULL_SKEW), fresh * ramp(runs, 0, FULL_RUNS)
         # What a large share leaves of varied images is likelier missed bias than a mix of classes.
         belief = skew / (share * variety(logits, probes)).clamp(min=1)
-        bias, present = bias.lerp(probed, belief), skew * presence(logits, probes)
+        bias, present = bias.lerp(probed, belief), skew * fresh * presence(logits, probes)
         drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
         bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
         belief = belief * sure  # from here on, only in the prior

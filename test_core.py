@@ -773,8 +773,33 @@ def test_a_video_of_one_class_is_not_taken_for_drifting_classes(module):
     frames = randn(100, 10).repeat_interleave(12, 0) + 3 * torch.eye(10)[0]
     window, probes = module.Window(module.Config()), randn(240, 10, seed=1)
     corrected = replayed(window, frames, probes)
-    assert window.memory["runs"] > module.DRIFT_RAMP[1]
+    assert module.ramp(window.memory["runs"], *module.DRIFT_RAMP) < 0.3
     assert accuracy(corrected, 0) > accuracy(frames, 0)
+
+
+@both
+@given(seeds, st.integers(6, 40))
+def test_a_videos_shots_are_told_from_runs_of_a_class(module, seed, length):
+    shots = torch.arange(128) // length
+    classes, errors = 3 * F.one_hot(shots % 10, 10), randn(128, 10, seed=seed)
+    flicker = 0.2 * randn(128, 10, seed=seed + 1)
+    assert module.freshness(classes + errors[shots] + flicker) < 0.4
+    assert module.freshness(classes + errors) > 0.8
+    assert module.freshness(errors[:3]) == 1
+
+
+@both
+@pytest.mark.parametrize(("classes", "length"), [(10, 12), (2, 36)])
+def test_the_correction_costs_an_unshifted_video_under_a_point(module, classes, length):
+    def gain(seed):
+        labels = torch.randint(classes, (1440 // length,), generator=rng(seed))
+        shots = randn(len(labels), 10, seed=seed + 10) + 2.5 * F.one_hot(labels, 10)
+        frames, labels = (t.repeat_interleave(length, 0) for t in (shots, labels))
+        frames = frames + 0.3 * randn(1440, 10, seed=seed + 20)
+        corrected = replayed(module.Window(module.Config()), frames, randn(288, 10, seed=seed + 30))
+        return accuracy(corrected, labels) - accuracy(frames, labels)
+
+    assert sum(map(gain, range(6))) / 6 > -0.01
 
 
 @both
