@@ -730,7 +730,7 @@ MEMBERS = 10  # a prototype of so many images is trusted half
 # Learning
 GROUP = 16  # smaller batches are predicted at once, and learned from together
 ENOUGH = 32  # images; with fewer, the correction is partial and a step is smaller
-SHIFT_RAMP = 0.3, 0.55  # of the rates: a stream that looks clean is not learned from
+SHIFT_RAMP = 0.3, 0.55  # of the rates and the bias: a stream that looks clean needs neither
 SKEW_PACE, SKEW_PULL = 0.5, 0.25  # a skewed stream is learned more slowly and forgotten sooner
 DRIFT_PACE = 0.5  # and a drifting one more slowly still, since learning outdates the spell's mean
 FEW_SKEW = 0.5  # from this skew, few classes are not learned from: sharpening would split them
@@ -827,13 +827,13 @@ def scatter(rows: Tensor, apart: int) -> Tensor:
     return steps.square().sum() / max(2 * len(steps), 1)
 
 
-def freshness(logits: Tensor) -> Tensor:
+def freshness(logits: Tensor, probes: Tensor) -> Tensor:
     """1 if neighbours differ about as much as images a SHOT apart, and STALE for a video's frames.
 
-    A run of one class is no video: each of its images has errors of its own.
+    A run of one class is no video: each of its images has errors of its own, as each probe has.
     """
-    ratio = (scatter(logits, 1) + TINY) / (scatter(logits, SHOT) + TINY)
-    return ramp(ratio, *FRESH_RAMP).clamp(min=STALE)
+    expected = scatter(logits, SHOT).minimum(2 * scatter(probes, 2))
+    return ramp((scatter(logits, 1) + TINY) / (expected + TINY), *FRESH_RAMP).clamp(min=STALE)
 
 
 def sight(logits: Tensor, probes: Tensor) -> Tensor:
@@ -922,7 +922,7 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
     logits, probes, lasting = logits / unit, probes / unit, memory["lasting"] / unit
     mean, variance = column_moments(logits)
     apart = torch.arange(count, device=mean.device)
-    apart, fresh = (apart[:, None] - apart).abs(), freshness(logits)
+    apart, fresh = (apart[:, None] - apart).abs(), freshness(logits, probes)
     others = weights * (1 - (1 - fresh) * (-apart / SHOT).exp())  # not frames of the same shot
     everyone, near = (F.normalize(w * (apart > 0), 1) for w in (others, (-apart / RUN).exp()))
 
@@ -949,6 +949,7 @@ def estimate(memory: dict[str, Tensor], skew_limit: float, age: int) -> Estimate
         bias, present = bias.lerp(probed, belief), skew * fresh * presence(logits, probes)
         drifting = skew * ramp(memory.get("runs", runs), *DRIFT_RAMP) * min(age / SETTLED, 1)
         bias = bias.lerp(lasting, drifting * cancelled(mean, lasting, bias))
+        bias = bias * ramp(shift, *SHIFT_RAMP)  # on a clean stream, the mean is the classes' own
         belief = belief * sure  # from here on, only in the prior
 
     trust = min(count / ENOUGH, 1)

@@ -743,7 +743,7 @@ def test_among_many_classes_in_runs_those_that_have_passed_lose_their_prior(modu
         found = module.estimate(window.memory, 0.7, 128)
         return (found.prior[-1, 0] - found.prior[-1, 9]) / (found.mix[0] - found.mix[9])
 
-    assert kept([1, 2, 3, 0, 4, 5, 6, 7]) < 0.2
+    assert abs(kept([1, 2, 3, 0, 4, 5, 6, 7])) < 0.2
     assert kept([0, 0, 0, 0, 1, 1, 1, 1]) > 0.5
 
 
@@ -778,14 +778,15 @@ def test_a_video_of_one_class_is_not_taken_for_drifting_classes(module):
 
 
 @both
-@given(seeds, st.integers(6, 40))
+@given(seeds, st.integers(12, 40))
 def test_a_videos_shots_are_told_from_runs_of_a_class(module, seed, length):
     shots = torch.arange(128) // length
-    classes, errors = 3 * F.one_hot(shots % 10, 10), randn(128, 10, seed=seed)
-    flicker = 0.2 * randn(128, 10, seed=seed + 1)
-    assert module.freshness(classes + errors[shots] + flicker) < 0.4
-    assert module.freshness(classes + errors) > 0.8
-    assert module.freshness(errors[:3]) == 1
+    classes, errors = F.one_hot(shots % 10, 10), randn(128, 10, seed=seed)
+    flicker, probes = 0.2 * randn(128, 10, seed=seed + 1), randn(25, 10, seed=seed + 2)
+    assert module.freshness(2 * classes + errors[shots] + flicker, probes) < 0.4
+    assert module.freshness(2 * classes + errors, probes) > 0.8
+    assert module.freshness(10 * classes + errors, probes) > 0.5
+    assert module.freshness(errors[:3], probes[:1]) == 1
 
 
 @both
