@@ -488,6 +488,15 @@ def test_the_correction_removes_a_bias_and_spares_an_unbiased_stream(module, cla
 
 
 @both
+def test_a_clean_streams_missing_class_is_not_raised_as_if_a_bias_had_hidden_it(module):
+    labels = torch.randint(9, (600,), generator=rng())
+    window, logits = module.Window(module.Config()), randn(600, 10) + 8 * F.one_hot(labels, 10)
+    replayed(window, logits, randn(120, 10, seed=1))
+    assert window.estimates()["shift"] < 0.3 and window.estimates()["skew"] < 0.5
+    assert window.correction()(torch.zeros(1, 10))[0, 9] <= 0
+
+
+@both
 @pytest.mark.parametrize("mix", ["one", "two", "sorted"])
 def test_the_correction_does_not_take_uneven_classes_for_a_bias(module, mix):
     even = torch.randint(10, (1200,), generator=rng())
